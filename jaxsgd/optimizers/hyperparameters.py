@@ -1,0 +1,129 @@
+"""Hyperparameters: their valid ranges, and the frozen pytree record that holds them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey, Partial
+from jax.typing import DTypeLike
+
+
+class Range(NamedTuple):
+    """The values that a numeric argument may take. `contains` is false for NaN."""
+
+    description: str
+    contains: Callable[[Any], Any]
+
+    def __call__(self, name: str, value: Any) -> Any:
+        """Returns `value` if it is in range. A tracer has no value yet, and passes."""
+        if isinstance(value, jax.core.Tracer):
+            return value
+        if type(value) in (int, float):
+            valid = self.contains(value)
+        elif _is_real_array(value):
+            valid = self.contains(np.asarray(value, np.float64)).all()
+        else:
+            raise TypeError(f"{name} is {value!r}, but it must be a real number.")
+        if not valid:
+            raise ValueError(f"{name} is {value}, but it must be {self.description}.")
+        return value
+
+
+def _is_real_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic | jax.Array) and (
+        jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+    )
+
+
+def flag(name: str, value: Any) -> bool:
+    """Returns `value` if it is a plain boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{name} is {value!r}, but it must be True or False. It selects a formula, so it "
+            "cannot be traced."
+        )
+    return bool(value)
+
+
+non_negative = Range("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+positive = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf))
+
+# A number is a Python or NumPy scalar, an array or a tracer. No static type covers arithmetic
+# on all of those, hence `Any`.
+NonNegative = Annotated[Any, non_negative]
+Positive = Annotated[Any, positive]
+Decay = Annotated[Any, Range("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))]
+Factor = Annotated[Any, Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))]
+Growth = Annotated[Any, Range("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))]
+Flag = Annotated[bool, flag]
+
+
+def as_pytree(value: Any) -> Any:
+    """Turns a plain function into a pytree with no leaves, so that it can cross `jit`."""
+    is_function = callable(value) and jax.tree_util.all_leaves([value])
+    return Partial(value) if is_function else value
+
+
+def as_scalar(name: str, value: Any, dtype: DTypeLike) -> Any:
+    """Rounds a number to `dtype`, on the host unless it is already a JAX array."""
+    if np.shape(value):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but it must be a scalar when it is used. "
+            "To try several values, use jax.vmap or a sweep."
+        )
+    return value.astype(dtype) if isinstance(value, jax.Array) else np.dtype(dtype).type(value)
+
+
+@dataclass_transform(frozen_default=True)
+class Record:
+    """Base of frozen dataclasses that are pytrees of their hyperparameters.
+
+    Each field is `Annotated` with a function `(name, value) -> value` that checks it on
+    construction. Unflattening skips the checks, as JAX passes placeholders for the leaves.
+    `Flag` fields are static.
+    """
+
+    _checks: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    _static: ClassVar[tuple[str, ...]]
+    _dynamic: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        cls._checks = {f.name: f.type.__metadata__[0] for f in fields}  # type: ignore[union-attr]
+        cls._static = tuple(name for name, check in cls._checks.items() if check is flag)
+        cls._dynamic = tuple(name for name in cls._checks if name not in cls._static)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        for name, check in self._checks.items():
+            fields[name] = check(name, fields[name])
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Rounds the numeric fields to `dtype`.
+
+        Rounding before any arithmetic is what makes a Python number and a tracer agree:
+        otherwise `1 - b2` would be formed in float64 for one and in float32 for the other.
+        """
+        return self._unchecked(
+            (name, as_scalar(name, x, dtype) if isinstance(self._checks[name], Range) else x)
+            for name, x in vars(self).items()
+        )
+
+    def _flatten(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[bool, ...]]:
+        children = [(GetAttrKey(name), getattr(self, name)) for name in self._dynamic]
+        return children, tuple(getattr(self, name) for name in self._static)
+
+    @classmethod
+    def _unflatten(cls, flags: tuple[bool, ...], children: Iterable[Any]) -> Self:
+        return cls._unchecked(zip(cls._static + cls._dynamic, (*flags, *children), strict=True))
+
+    @classmethod
+    def _unchecked(cls, fields: Iterable[tuple[str, Any]]) -> Self:
+        record = object.__new__(cls)
+        vars(record).update(fields)
+        return record

@@ -1,0 +1,53 @@
+"""The arithmetic of adaptive methods, made safe at zero without slowing the forward pass."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def abs_square(x: jax.Array) -> jax.Array:
+    """|x|², which is real for a complex `x`."""
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+
+
+@jax.custom_jvp
+def sqrt(x: jax.Array) -> jax.Array:
+    """√x, with a derivative of 0 in place of infinity at 0.
+
+    A second moment is 0 only if every gradient so far was, and then the numerator that it divides
+    is 0 too. The true derivative of the update has no term from the root, where 0·∞ gives NaN.
+    """
+    return lax.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    root = sqrt(x)
+    return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
+
+
+@jax.custom_jvp
+def bias_correction(decay: Any, count: jax.Array) -> jax.Array:
+    """1 − decay^count for count ≥ 1, with no cancellation when `decay` is close to 1."""
+    return -lax.expm1(count * lax.log(decay))
+
+
+@bias_correction.defjvp
+def _bias_correction_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Differentiating through the logarithm gives NaN at decay = 0. The count is a constant.
+    (decay, count), (d_decay, _) = primals, tangents
+    return bias_correction(decay, count), -count * decay ** (count - 1) * d_decay
+
+
+def floor_eps(eps: Any, *, in_sqrt: bool = False) -> jax.Array:
+    """Raises `eps` to where squares underflow, so that even eps = 0 never divides by zero."""
+    tiny = jnp.finfo(eps.dtype).tiny
+    return lax.max(eps, tiny if in_sqrt else eps.dtype.type(tiny**0.5))
+
+
+def root(square: jax.Array, eps: jax.Array, *, in_sqrt: bool = False) -> jax.Array:
+    """The denominator of an adaptive step: √square + eps, or √(square + eps)."""
+    return sqrt(square + eps) if in_sqrt else sqrt(square) + eps

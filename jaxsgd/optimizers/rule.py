@@ -1,0 +1,152 @@
+"""What every optimizer shares: from a formula for one leaf to an Optax transformation."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import KeyPath, Partial, keystr
+
+from jaxsgd.optimizers import rates, trees
+from jaxsgd.optimizers.hyperparameters import Record, as_scalar
+from jaxsgd.optimizers.rates import LearningRate
+from jaxsgd.optimizers.trees import PyTree
+
+LeafStep = Callable[..., tuple[jax.Array, ...]]
+
+
+class Rule(Record):
+    """The hyperparameters and the formula of one optimizer.
+
+    A subclass names its `State`, a NamedTuple that starts with `count` and `next_rate`, and gives
+    its `formula`. Dtypes, schedules, `None` leaves and checks are handled here.
+    """
+
+    State: ClassVar[Any]
+    slots: ClassVar[tuple[str, ...]] = ()  # The fields of `State` that mirror the parameters.
+
+    learning_rate: LearningRate
+
+    def accumulator(self, slot: str, param: Any, dtype: np.dtype) -> jax.Array:
+        """The initial value of a slot for one leaf. `dtype` is the leaf's, at least float32."""
+        # `nu` averages squared magnitudes, which are real for a complex leaf too.
+        return jnp.zeros_like(param, real_dtype(dtype) if slot == "nu" else dtype)
+
+    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+        """Does one step's scalar work and returns `(grad, *slots) -> (update, *slots)`.
+
+        `count` includes this step. `rate` and the fields of `self` are in the working dtype.
+        """
+        raise NotImplementedError
+
+    def operands(self, params: PyTree, grads: PyTree) -> list[list[Any]]:
+        """Further arguments of the formula, each as a list over the leaves of `grads`."""
+        return []
+
+    def init(self, params: PyTree) -> Any:
+        leaves, structure = jax.tree.flatten_with_path(params)
+        dtypes = [_widen(trees.float_dtype("params", *leaf)) for leaf in leaves]
+        slots = {
+            name: structure.unflatten(
+                self.accumulator(name, param, dtype)
+                for (_, param), dtype in zip(leaves, dtypes, strict=True)
+            )
+            for name in self.slots
+        }
+        count = jnp.zeros((), jnp.int32)
+        widest = real_dtype(np.result_type(np.float32, *set(dtypes)))
+        return self.State(count, self._stored_rate(count, widest), **slots)
+
+    def update(self, updates: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+        grads, structure = jax.tree.flatten_with_path(updates, trees.is_none)
+        count = optax.safe_increment(state.count)
+        # The rate comes from `self`, never from the state: injection and resuming replace it.
+        leaf_rates = trees.spread(
+            "learning_rate", rates.evaluate(self.learning_rate, state.count), updates
+        )
+        if params is not None:
+            for leaf, param in zip(grads, trees.align("params", params, structure), strict=True):
+                _check_against_param(*leaf, param)
+        columns = [trees.align("the state", getattr(state, n), structure) for n in self.slots]
+        operands = self.operands(params, updates)
+
+        formulas: dict[tuple[int, np.dtype], LeafStep] = {}  # Leaves share their scalar work.
+
+        def step(path: KeyPath, grad: Any, rate: Any, *arguments: Any) -> tuple[Any, ...]:
+            slots = arguments[: len(columns)]
+            if grad is None:
+                return None, *slots
+            if rate is None:
+                raise ValueError(f"params{keystr(path)} has a gradient, but its rate is None.")
+            dtype = trees.float_dtype("grads", path, grad)
+            if slots:
+                trees.check_shape(path, grad, slots[0])
+            real = real_dtype(_widen(slots[0].dtype if slots else dtype))
+            if (key := (id(rate), real)) not in formulas:
+                scalar = as_scalar("learning_rate", rate, real)
+                formulas[key] = self.astype(real).formula(scalar, count)
+            working = np.promote_types(real, np.complex64) if dtype.kind == "c" else real
+            update, *new_slots = formulas[key](cast(grad, working), *arguments)
+            return cast(update, dtype), *new_slots
+
+        rows = [
+            step(*leaf, *rest)
+            for leaf, *rest in zip(grads, leaf_rates, *columns, *operands, strict=True)
+        ]
+        updates, *slots = (
+            structure.unflatten(row[index] for row in rows) for index in range(1 + len(columns))
+        )
+        return updates, state._replace(
+            count=count,
+            next_rate=self._stored_rate(count, rate_dtype(state)),
+            **dict(zip(self.slots, slots, strict=True)),
+        )
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        """The rule as an Optax transformation, and a pytree of its hyperparameters."""
+        return optax.GradientTransformationExtraArgs(Partial(_init, self), Partial(_update, self))
+
+    def _stored_rate(self, count: jax.Array, dtype: np.dtype) -> PyTree:
+        return rates.as_arrays(rates.evaluate(self.learning_rate, count), dtype)
+
+
+def _init(rule: Rule, params: PyTree) -> Any:
+    return rule.init(params)
+
+
+def _update(
+    rule: Rule, /, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+) -> tuple[PyTree, Any]:
+    return rule.update(updates, state, params)
+
+
+def rate_dtype(state: Any) -> np.dtype:
+    """The dtype that `init` chose for the scalars of `state`."""
+    return jnp.result_type(np.float32, *jax.tree.leaves(state.next_rate))
+
+
+def cast(x: Any, dtype: np.dtype) -> jax.Array:
+    """`x` as a JAX array of `dtype`, at no cost in tracing if it already is one."""
+    return x if isinstance(x, jax.Array) and x.dtype == dtype else jnp.asarray(x, dtype)
+
+
+def _widen(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(np.finfo(dtype).dtype)
+
+
+def _check_against_param(path: KeyPath, grad: Any, param: Any) -> None:
+    if grad is None:
+        return
+    trees.check_shape(path, grad, param)
+    given, needed = trees.float_dtype("grads", path, grad), trees.float_dtype("params", path, param)
+    if (given.kind == "c") != (needed.kind == "c"):
+        raise TypeError(
+            f"grads{keystr(path)} is {given}, but its parameter is {needed}. Both need to be "
+            "real, or both complex."
+        )
