@@ -1,0 +1,1 @@
+"""The lane engine: one compiled loop in which each SIMD lane is one run."""

@@ -1,0 +1,262 @@
+"""Writes one LLVM function as text: typed values, arithmetic, memory and loops.
+
+An instruction is written once, in the outermost loop that its operands allow, so the result needs
+no optimization passes before code generation.
+"""
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsgd.engines.lanes.expr import BOOL, COMPARISONS, INDEX
+
+POINTER, _BYTE = np.dtype(object), np.dtype(np.uint8)
+
+# For each operation, its instruction or (after "@") intrinsic for floats, signed and unsigned.
+_OPERATIONS: dict[str, Sequence[str]] = {
+    "add": ("fadd contract", "add", "add"),
+    "sub": ("fsub contract", "sub", "sub"),
+    "mul": ("fmul contract", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "max": ("@maximum", "@smax", "@umax"),
+    "min": ("@minimum", "@smin", "@umin"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "shr": ("", "ashr", "lshr"),
+    **{op: ("", op, op) for op in ("and", "or", "xor", "shl")},
+    **{op: (f"@{op}",) for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    "neg": ("fneg",),
+    "abs": ("@fabs",),
+}
+
+
+@functools.cache
+def _type(dtype: np.dtype, width: int) -> str:
+    names = {"b": "i1", "O": "ptr", "f": "float" if dtype.itemsize == 4 else "double"}
+    scalar = names.get(dtype.kind, f"i{8 * dtype.itemsize}")
+    return scalar if width == 1 else f"<{width} x {scalar}>"
+
+
+def _suffix(dtype: np.dtype, width: int) -> str:
+    """A type as the names of intrinsics spell it."""
+    scalar = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else _type(dtype, 1)
+    return scalar if width == 1 else f"v{width}{scalar}"
+
+
+class Value(NamedTuple):
+    """A scalar, or a vector of `width` lanes, that is defined `level` loops deep."""
+
+    name: str
+    dtype: np.dtype
+    width: int = 1
+    level: int = 0
+
+    @property
+    def type(self) -> str:
+        return _type(self.dtype, self.width)
+
+    def __str__(self) -> str:
+        return f"{_type(self.dtype, self.width)} {self.name}"
+
+
+def constant(value: Any, dtype: np.dtype = INDEX) -> Value:
+    if dtype.kind == "f":
+        return Value("0x" + struct.pack(">d", value).hex(), dtype)
+    return Value(str(int(value)), dtype)
+
+
+def ramp(width: int, step: int = 1) -> Value:
+    """The indices 0, `step`, 2 `step`, ... as a vector."""
+    return Value(f"<{', '.join(f'i64 {k * step}' for k in range(width))}>", INDEX, width)
+
+
+@dataclass
+class _Scope:
+    label: str
+    lines: list[str] = field(default_factory=list)
+    known: dict[tuple[str, int], Value] = field(default_factory=dict)
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._scopes = [_Scope("entry")]
+        self._declarations: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    @property
+    def level(self) -> int:
+        return len(self._scopes) - 1
+
+    def module(self, header: str) -> str:
+        """The function that starts with `header`, after everything that it calls."""
+        body = [f"{header} {{", "entry:", *self._scopes[0].lines, "ret void", "}"]
+        return "\n".join([*self._declarations.values(), *body, ""])
+
+    def _new(self, text: str, dtype: np.dtype, width: int, level: int, version: int = 0) -> Value:
+        scope = self._scopes[level]
+        value = scope.known.get((text, version))
+        if value is None:
+            value = Value(f"%v{next(self._numbers)}", dtype, width, level)
+            scope.known[text, version] = value
+            scope.lines.append(f"{value.name} = {text}")
+        return value
+
+    def _call(self, name: str, dtype: np.dtype, width: int, args: Sequence[Value]) -> Value:
+        start = f"{_type(dtype, width)} @{name}"
+        self._declarations.setdefault(name, f"declare {start}({', '.join(x.type for x in args)})")
+        text = f"call {start}({', '.join(map(str, args))})"
+        return self._new(text, dtype, width, max(x.level for x in args))
+
+    def splat(self, x: Value, width: int) -> Value:
+        if x.width == width:
+            return x
+        if x.name[0] != "%":
+            return Value(f"splat ({x})", x.dtype, width)
+        poison = f"{_type(x.dtype, width)} poison"
+        first = self._new(f"insertelement {poison}, {x}, i32 0", x.dtype, width, x.level)
+        text = f"shufflevector {first}, {poison}, <{width} x i32> zeroinitializer"
+        return self._new(text, x.dtype, width, x.level)
+
+    def _match(self, args: Sequence[Value]) -> tuple[list[Value], int, int]:
+        width = max(x.width for x in args)
+        return [self.splat(x, width) for x in args], width, max(x.level for x in args)
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        args, width, level = self._match(operands)
+        dtype = args[-1].dtype
+        if op == "select":
+            return self._new(f"select {', '.join(map(str, args))}", dtype, width, level)
+        name = _OPERATIONS[op][{"f": 0, "i": 1}.get(dtype.kind, 2)]
+        if name[0] == "@":
+            return self._call(f"llvm.{name[1:]}.{_suffix(dtype, width)}", dtype, width, args)
+        text = f"{name} {args[0].type} {', '.join(x.name for x in args)}"
+        return self._new(text, BOOL if op in COMPARISONS else dtype, width, level)
+
+    def convert(self, x: Value, dtype: np.dtype) -> Value:
+        grows = x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize
+        if x.dtype.kind == "f" and dtype.kind != "f":
+            types = f"{_suffix(dtype, x.width)}.{_suffix(x.dtype, x.width)}"
+            sign = "s" if dtype.kind == "i" else "u"
+            return self._call(f"llvm.fpto{sign}i.sat.{types}", dtype, x.width, [x])
+        if x.dtype.kind == "f":
+            return self.cast("fpext" if grows else "fptrunc", x, dtype)
+        signed = x.dtype.kind == "i"
+        if dtype.kind == "f":
+            return self.cast("sitofp" if signed else "uitofp", x, dtype)
+        return self.cast(("sext" if signed else "zext") if grows else "trunc", x, dtype)
+
+    def cast(self, instruction: str, x: Value, dtype: np.dtype) -> Value:
+        result = _type(dtype, x.width)
+        if result == x.type:
+            return x._replace(dtype=dtype)
+        return self._new(f"{instruction} {x} to {result}", dtype, x.width, x.level)
+
+    def call_libm(self, function: str, *operands: Value) -> Value:
+        args, width, _ = self._match(operands)
+        dtype = args[0].dtype
+        name = function + "f" * (dtype.itemsize == 4)
+        if width == 1:
+            return self._call(name, dtype, 1, args)
+        # A helper loops over the lanes, so each use is one call and not `width` of them.
+        scalar, vector, names = _type(dtype, 1), args[0].type, "xy"[: len(args)]
+        self._declarations[name] = f"declare {scalar} @{name}({', '.join([scalar] * len(args))})"
+        self._declarations[f"{name}.{width}"] = "\n".join([
+            f"define {vector} @{name}.{width}({', '.join(f'{vector} %{x}' for x in names)}) {{",
+            "entry: br label %loop",
+            "loop: %k = phi i32 [0, %entry], [%next, %loop]",
+            f"%old = phi {vector} [poison, %entry], [%new, %loop]",
+            *(f"%{x}k = extractelement {vector} %{x}, i32 %k" for x in names),
+            f"%result = call {scalar} @{name}({', '.join(f'{scalar} %{x}k' for x in names)})",
+            f"%new = insertelement {vector} %old, {scalar} %result, i32 %k",
+            "%next = add i32 %k, 1",
+            f"%more = icmp ult i32 %next, {width}",
+            "br i1 %more, label %loop, label %done",
+            f"done: ret {vector} %new }}",
+        ])  # fmt: skip
+        return self._call(f"{name}.{width}", dtype, width, args)
+
+    def allocate(self, size: int) -> Value:
+        """New memory on the stack."""
+        return self._new(f"alloca i8, i64 {size}, align 64", POINTER, 1, 0, next(self._numbers))
+
+    def advance(self, pointer: Value, offset: Value) -> Value:
+        if offset.name == "0":
+            return pointer
+        width, level = max(pointer.width, offset.width), max(pointer.level, offset.level)
+        return self._new(f"getelementptr i8, {pointer}, {offset}", POINTER, width, level)
+
+    def _masked(self, op: str, pointers: Value, dtype: np.dtype) -> tuple[str, str, str]:
+        """The intrinsic that goes through a vector of pointers, its operand for them, its mask."""
+        width = pointers.width
+        name = f"@llvm.masked.{op}.{_suffix(dtype, width)}.v{width}p0"
+        vector, both = _type(dtype, width), f"{pointers.type}, <{width} x i1>"
+        self._declarations[name] = {
+            "gather": f"declare {vector} {name}({both}, {vector})",
+            "scatter": f"declare void {name}({vector}, {both})",
+        }[op]
+        places = f"{pointers.type} align {dtype.itemsize} {pointers.name}"
+        return name, places, f"<{width} x i1> splat (i1 1)"
+
+    def load(self, pointer: Value, dtype: np.dtype, width: int, level: int, version: int) -> Value:
+        """Reads memory no further out than `level`. Reads of one `version` of it are shared."""
+        if dtype == BOOL:
+            byte = self.load(pointer, _BYTE, width, level, version)
+            return self.apply("ne", byte, constant(0, _BYTE))
+        kind = _type(dtype, width)
+        if pointer.width == 1:
+            text = f"load {kind}, {pointer}, align {dtype.itemsize}"
+        else:
+            name, places, mask = self._masked("gather", pointer, dtype)
+            text = f"call {kind} {name}({places}, {mask}, {kind} poison)"
+        return self._new(text, dtype, width, max(level, pointer.level), version)
+
+    def store(self, x: Value, pointer: Value) -> None:
+        x = self.convert(x, _BYTE) if x.dtype == BOOL else x
+        if pointer.width == 1:
+            text = f"store {x}, {pointer}, align {x.dtype.itemsize}"
+        else:
+            name, places, mask = self._masked("scatter", pointer, x.dtype)
+            text = f"call void {name}({x}, {places}, {mask})"
+        self._scopes[-1].lines.append(text)
+
+    def loop(
+        self,
+        first: Sequence[Value],
+        body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
+        enter: Value | None = None,
+    ) -> list[Value]:
+        """Repeats `body`, which returns whether to go on and the next values. Returns the last.
+
+        The body runs at least once, unless `enter` is false.
+        """
+        name, outer, level = f"loop{next(self._numbers)}", self._scopes[-1], self.level
+        self._scopes.append(inner := _Scope(name))
+        carried = [Value(f"%{name}.{k}", x.dtype, x.width, level + 1) for k, x in enumerate(first)]
+        again, results = body(carried)
+        results = [self.splat(x, c.width) for x, c in zip(results, carried, strict=True)]
+        self._scopes.pop()
+
+        def merges(values: Sequence[Value]) -> list[str]:
+            return [
+                f"{x.name} = phi {x.type} [{a.name}, %{outer.label}], [{b.name}, %{inner.label}]"
+                for x, a, b in zip(values, first, results, strict=True)
+            ]
+
+        targets = f"label %{name}, label %{name}.end"
+        outer.lines.append(f"br {enter}, {targets}" if enter else f"br label %{name}")
+        outer.lines += [f"{name}:", *merges(carried), *inner.lines]
+        outer.lines += [f"br {again}, {targets}", f"{name}.end:"]
+        finals = [x._replace(level=level) for x in results]
+        if enter:
+            finals = [x._replace(name=f"{x.name}.final", level=level) for x in carried]
+            outer.lines += merges(finals)
+        outer.label = f"{name}.end"
+        return finals

@@ -1,0 +1,271 @@
+"""Stage three: from a schedule to the LLVM function that advances one block of lanes."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Value, constant, ramp
+from jaxsgd.engines.lanes.expr import INDEX, Expr
+from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement
+from jaxsgd.engines.lanes.graph import Node, Reduce, Scatter, Shape
+from jaxsgd.engines.lanes.schedule import Schedule
+
+_ZERO = constant(0)
+_SCRATCH = Value("%scratch", POINTER)
+
+
+class Position(NamedTuple):
+    """The index `base + offset` along an axis, or a vector of `run` indices from there on."""
+
+    base: Value
+    offset: int = 0
+    run: int = 1
+
+
+Point = Sequence[Position]
+Terms = list[tuple[Value, int]]  # The sum of each value times its number of bytes.
+
+
+def emit(schedule: Schedule) -> str:
+    """Defines `@run(scratch, arguments, block)`.
+
+    `arguments` holds two 64-bit words for each of the schedule's arguments: the address of its
+    first block and the bytes from one block to the next.
+    """
+    emitter = _Emitter(schedule)
+    emitter.statements(schedule.statements)
+    return emitter.asm.module("define void @run(ptr noalias %scratch, ptr %table, i64 %block) #0")
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.asm = Assembler()
+        self._buffers, self._target = schedule.buffers, schedule.target
+        self._registers: dict[Node, Value] = {}
+        # Loads are shared within a statement and hoisted to its start, but no further.
+        self._version = self._floor = 0
+        self._changing: Node | None = None
+        self._arguments = [self._argument(k) for k in range(len(schedule.arguments))]
+        for node in schedule.arguments:
+            if not node.shape:
+                self._registers[node] = self._load(node, (), (), {})
+
+    def _argument(self, k: int) -> Value:
+        asm, table = self.asm, Value("%table", POINTER)
+        start = asm.load(asm.advance(table, constant(16 * k)), POINTER, 1, 0, 0)
+        stride = asm.load(asm.advance(table, constant(16 * k + 8)), INDEX, 1, 0, 0)
+        return asm.advance(start, asm.apply("mul", stride, Value("%block", INDEX)))
+
+    def _width(self, node: Node) -> int:
+        return self._target.width if node.varying else 1
+
+    def statements(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            self._version, self._floor = self._version + 1, self.asm.level
+            if isinstance(statement, Nest):
+                self._nest(statement)
+            elif isinstance(statement, Loop):
+                self._loop(statement)
+            else:
+                self._scatter(statement)
+
+    # Expressions and memory
+
+    def _value(self, e: Expr, point: Point, known: dict[Expr, Value]) -> Value:
+        if e in known:
+            return known[e]
+        asm = self.asm
+        if e.op == "const":
+            value = constant(e.param, e.dtype)
+        elif e.op == "axis":
+            base, offset, run = point[e.param[0]]
+            value = asm.apply("add", base, constant(offset)) if offset else base
+            value = asm.apply("add", value, ramp(run)) if run > 1 else value
+        elif e.op == "load":
+            value = self._registers.get(e.param) or self._load(e.param, e.args, point, known)
+        else:
+            args = [self._value(arg, point, known) for arg in e.args]
+            if e.op == "convert":
+                value = asm.convert(args[0], e.dtype)
+            elif e.op == "bitcast":
+                value = asm.cast("bitcast", args[0], e.dtype)
+            else:
+                value = asm.call_libm(e.param, *args) if e.op == "call" else asm.apply(e.op, *args)
+        known[e] = value
+        return value
+
+    def _pointer(self, base: Value, terms: Terms, offset: int) -> Value:
+        """Adds the terms of outer loops first, so they hoist, and the constant last."""
+        for value, size in sorted(terms, key=lambda term: (term[0].width, term[0].level)):
+            if value is not _ZERO:
+                base = self.asm.advance(base, self.asm.apply("mul", value, constant(size)))
+        return self.asm.advance(base, constant(offset))
+
+    def _address(
+        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Value]
+    ) -> tuple[Value, int]:
+        """Where an element is, as one pointer or a vector of them, and how many lanes it has."""
+        buffer, itemsize = self._buffers[node], node.dtype.itemsize
+        terms: Terms = []
+        offset, width = buffer.offset, self._width(node)
+        lane_stride = itemsize if node.varying else 0
+        for i, stride in zip(index, buffer.strides, strict=True):
+            parts, shift = ex.linear(i, stride)
+            offset += shift
+            for part, size in parts:
+                if part.op == "axis":
+                    base, shift, run = point[part.param[0]]
+                    offset, lane_stride = offset + shift * size, lane_stride + (run > 1) * size
+                    width = max(width, run)
+                else:
+                    base = self._value(part, point, known)
+                terms.append((base, size))
+        gathered = max((value.width for value, _ in terms), default=1)
+        if width > 1 and (gathered > 1 or lane_stride != itemsize):
+            terms.append((ramp(width, lane_stride), 1))
+        base = _SCRATCH if buffer.argument is None else self._arguments[buffer.argument]
+        return self._pointer(base, terms, offset), max(width, gathered)
+
+    def _load(
+        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Value]
+    ) -> Value:
+        pointer, width = self._address(node, index, point, known)
+        level = self.asm.level if node is self._changing else self._floor
+        return self.asm.load(pointer, node.dtype, width, level, self._version)
+
+    def _store(
+        self,
+        value: Value,
+        node: Node,
+        index: Sequence[Expr],
+        point: Point,
+        known: dict[Expr, Value],
+    ) -> None:
+        pointer, width = self._address(node, index, point, known)
+        self.asm.store(self.asm.splat(value, width), pointer)
+
+    # Loops
+
+    def _count(
+        self,
+        ranges: Sequence[tuple[Value, Value, int]],
+        body: Callable[[list[Value], list[Value]], Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+        outer: Sequence[Value] = (),
+    ) -> Sequence[Value]:
+        """Calls `body(counters, carried)` in nested loops over non-empty (start, stop, step)."""
+        if not ranges:
+            return body([*outer], [*carried]) or ()
+        (start, stop, step), *inner = ranges
+        if start is _ZERO and stop.name.isdigit() and int(stop.name) <= step:
+            return self._count(inner, body, carried, [*outer, _ZERO])
+
+        def one_pass(values: list[Value]) -> tuple[Value, list[Value]]:
+            results = self._count(inner, body, values[1:], [*outer, values[0]])
+            after = self.asm.apply("add", values[0], constant(step))
+            return self.asm.apply("lt", after, stop), [after, *results]
+
+        return self.asm.loop([start, *carried], one_pass)[1:]
+
+    def _loop(self, loop: Loop) -> None:
+        scalars = [carry for carry in loop.carries if not carry.shape]
+
+        def one_pass(values: list[Value]) -> tuple[Value, list[Value]]:
+            self._registers.update(zip(scalars, values, strict=True))
+            self.statements(loop.body)
+            results = [self._registers[carry.next] for carry in scalars]
+            return results[0], results
+
+        first = [self._registers[carry.first] for carry in scalars]
+        last = dict(zip(scalars, self.asm.loop(first, one_pass, enter=first[0]), strict=True))
+        self._registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
+
+    def _scatter(self, node: Scatter) -> None:
+        def write(counters: list[Value], _: list[Value]) -> None:
+            point, known = [Position(i) for i in counters], dict[Expr, Value]()
+            self._store(self._value(node.body, point, known), node.target, node.index, point, known)
+
+        self._changing = node.target
+        self._count(_ranges(node.extent), write)
+        self._changing = None
+
+    def _nest(self, nest: Nest) -> None:
+        """Steps over tiles or chunks. One that would overhang is moved back to end at the edge."""
+        steps = (*nest.tile[:-1], nest.tile[-1] * nest.chunk) if nest.shape else ()
+
+        def one_step(counters: list[Value], _: list[Value]) -> None:
+            firsts = [counters[nest.order.index(k)] for k in range(len(steps))]
+            corner = [
+                self.asm.apply("min", first, constant(size - step)) if size % step else first
+                for first, size, step in zip(firsts, nest.shape, steps, strict=True)
+            ]
+            if math.prod(nest.tile) > 1:
+                self._tile(nest, corner, firsts)
+            else:
+                point = [Position(i, 0, step) for i, step in zip(corner, steps, strict=True)]
+                self._point(nest, point, lambda node: self._reduce(nest, node, [point])[0])
+
+        self._count([(_ZERO, constant(nest.shape[k]), steps[k]) for k in nest.order], one_step)
+
+    def _tile(self, nest: Nest, corner: list[Value], firsts: list[Value]) -> None:
+        """Reduces a tile in registers, then finishes its points from `firsts` on, one at a time.
+
+        The sums wait on the stack in between, so the code that follows them is written only once.
+        """
+        asm, tile = self.asm, nest.tile
+        cells = itertools.product(*map(range, tile))
+        points = [[Position(*pair) for pair in zip(corner, cell, strict=True)] for cell in cells]
+        waiting = {}
+        for node in nest.members:
+            if isinstance(node, Reduce):
+                size = self._target.bytes_of(node)
+                waiting[node] = asm.allocate(size * len(points))
+                for k, total in enumerate(self._reduce(nest, node, points)):
+                    asm.store(total, asm.advance(waiting[node], constant(k * size)))
+
+        def finish(counters: list[Value], _: list[Value]) -> None:
+            cell = [counters[nest.order.index(k)] for k in range(len(tile))]
+
+            def total(node: Reduce) -> Value:
+                size = self._target.bytes_of(node)
+                terms = [(i, size * math.prod(tile[k + 1 :])) for k, i in enumerate(cell)]
+                pointer = self._pointer(waiting[node], terms, 0)
+                return asm.load(pointer, node.dtype, self._width(node), asm.level, self._version)
+
+            index = [asm.apply("add", *pair) for pair in zip(corner, cell, strict=True)]
+            self._point(nest, [Position(i) for i in index], total)
+
+        done = [
+            _ZERO if a is b else asm.apply("sub", a, b) for a, b in zip(firsts, corner, strict=True)
+        ]
+        self._count([(done[k], constant(tile[k]), 1) for k in nest.order], finish)
+
+    def _reduce(self, nest: Nest, node: Reduce, points: Sequence[Point]) -> Sequence[Value]:
+        def accumulate(counters: list[Value], totals: list[Value]) -> list[Value]:
+            over = [Position(i) for i in counters]
+            places = ([*(point[k] for k in nest.members[node]), *over] for point in points)
+            return [
+                self.asm.apply(node.op, total, self._value(node.body, place, {}))
+                for total, place in zip(totals, places, strict=True)
+            ]
+
+        start = constant(ex.identity(node.op, node.dtype).param, node.dtype)
+        totals = [self.asm.splat(start, self._width(node))] * len(points)
+        return self._count(_ranges(node.extent), accumulate, totals)
+
+    def _point(self, nest: Nest, point: Point, total: Callable[[Reduce], Value]) -> None:
+        """Computes every member, and only then stores, since a store may replace an operand."""
+        places = {node: [point[k] for k in at] for node, at in nest.members.items()}
+        for node, place in places.items():
+            value = total(node) if isinstance(node, Reduce) else self._value(node.body, place, {})
+            self._registers[node] = self.asm.splat(value, max(value.width, self._width(node)))
+        if nest.shape:
+            values = {node: self._registers.pop(node) for node in places}
+            for node in nest.stored:
+                self._store(values[node], node, ex.axes(node.shape), places[node], {})
+
+
+def _ranges(extent: Shape) -> list[tuple[Value, Value, int]]:
+    return [(_ZERO, constant(size), 1) for size in extent]

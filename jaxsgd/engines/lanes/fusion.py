@@ -1,0 +1,257 @@
+"""Orders one block's work: which nodes share a loop nest, and which overwrite which."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes.expr import Expr
+from jaxsgd.engines.lanes.graph import Block, Carry, Final, Map, Node, Reduce, Scatter, Shape
+
+Placement = tuple[int, ...]  # For each axis of a node, the axis of the nest that runs over it.
+
+
+@dataclass(eq=False)
+class Nest:
+    """Loops over `shape` that compute all `members` at each point, and then store the `stored`.
+
+    Attributes:
+        order: the axes, from the outermost loop to the innermost.
+        tile: along each axis, how many points the reductions compute together in registers.
+        chunk: how many points of the last axis make one vector, when the members are uniform.
+    """
+
+    shape: Shape
+    members: dict[Map | Reduce, Placement]
+    stored: list[Map | Reduce] = field(default_factory=list)
+    order: tuple[int, ...] = ()
+    tile: Shape = ()
+    chunk: int = 1
+
+    @classmethod
+    def of(cls, node: Map | Reduce) -> Nest:
+        return cls(node.shape, {node: tuple(range(len(node.shape)))})
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs `body` while the first carry is true. `reads` are the nodes it needs from outside."""
+
+    carries: list[Carry]
+    finals: list[Final]
+    body: list[Statement]
+    reads: list[Node]
+
+
+Statement = Nest | Scatter | Loop
+
+
+def reads(statement: Statement) -> list[Node]:
+    if isinstance(statement, Nest):
+        members = statement.members
+        return [node for member in members for node in member.operands if node not in members]
+    return statement.reads if isinstance(statement, Loop) else statement.operands
+
+
+def writes(statement: Statement) -> Sequence[Node]:
+    if isinstance(statement, Nest):
+        return list(statement.members)
+    return statement.finals if isinstance(statement, Loop) else [statement]
+
+
+def _point(load: Expr, reader: Map | Reduce, placement: Placement) -> Placement | None:
+    """The nest axes that index `load`, if it reads one element for each of the reader's."""
+    rank = len(reader.shape)
+    if [i.param[1] if i.op == "axis" else 0 for i in load.args] != list(load.param.shape):
+        return None
+    positions = [i.param[0] for i in load.args]
+    return tuple(placement[k] for k in positions) if sorted(positions) == [*range(rank)] else None
+
+
+class _Order:
+    """One block's statements, and which must run before which."""
+
+    def __init__(self, statements: Iterable[Statement]) -> None:
+        self.reads = {s: dict.fromkeys(reads(s)) for s in statements}
+        self.writer = {node: s for s in self.reads for node in writes(s)}
+        self.needs = {
+            s: {self.writer[node]: None for node in nodes if node in self.writer}
+            for s, nodes in self.reads.items()
+        }
+
+    def _depends(self, statements: Iterable[Statement], on: Statement) -> bool:
+        pending = list(statements)
+        seen = set(pending)
+        while pending:
+            needs = self.needs[pending.pop()]
+            if on in needs:
+                return True
+            fresh = needs.keys() - seen
+            seen |= fresh
+            pending += fresh
+        return False
+
+    def fuse(self, node: Map, load: Expr) -> None:
+        """Joins the nest of `node` to the nest that makes what it loads, where that is legal."""
+        first, second = self.writer.get(load.param), self.writer[node]
+        if not (isinstance(first, Nest) and isinstance(second, Nest)) or first is second:
+            return
+        point = _point(load, node, second.members[node])
+        if not point or load.param.varying != node.varying:
+            return
+        rename = dict(zip(point, first.members[load.param], strict=True))
+        moved = {member: tuple(rename[k] for k in at) for member, at in second.members.items()}
+        for member, at in moved.items():
+            for other in member.loads:
+                made_at = first.members.get(other.param)
+                if made_at and (isinstance(member, Reduce) or _point(other, member, at) != made_at):
+                    return
+        if self._depends(self.needs[second].keys() - {first}, on=first):
+            return
+        first.members |= moved
+        self.writer |= dict.fromkeys(moved, first)
+        self.reads[first] |= {n: None for n in self.reads.pop(second) if n not in first.members}
+        self.needs[first] |= {s: None for s in self.needs.pop(second) if s is not first}
+        for needs in self.needs.values():
+            if second in needs:
+                del needs[second]
+                needs[first] = None
+
+    def overwrite(self, nodes: set[Node], writer: Statement) -> bool:
+        """Puts every other reader of `nodes` before `writer`, if none of them depends on it."""
+        readers = [s for s, read in self.reads.items() if s is not writer and read.keys() & nodes]
+        if self._depends(readers, on=writer):
+            return False
+        self.needs[writer] |= dict.fromkeys(readers)
+        return True
+
+    def sorted(self, rank: dict[Node, int]) -> list[Statement]:
+        """The statements, as near to the program's own order as their needs allow."""
+        done: dict[Statement, None] = {}
+        position = {s: max(rank[node] for node in writes(s)) for s in self.needs}
+        pending = sorted(self.needs, key=position.__getitem__, reverse=True)
+        while pending:
+            waiting = [s for s in self.needs[pending[-1]] if s not in done]
+            if waiting:
+                pending += sorted(waiting, key=position.__getitem__, reverse=True)
+            else:
+                done[pending.pop()] = None
+        return list(done)
+
+
+class Fusion:
+    """Arranges a program's nodes into statements.
+
+    Attributes:
+        shares: for each node that has no memory of its own, the node whose memory it uses.
+    """
+
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Node]) -> None:
+        self.shares: dict[Node, Node] = {}
+        self._outputs = set(outputs)
+        self._rank = {node: k for k, node in enumerate(nodes)}
+        self._nodes: dict[Block, list[Node]] = {}
+        for node in nodes:
+            self._nodes.setdefault(node.block, []).append(node)
+
+    def arrange(self, block: Block) -> list[Statement]:
+        nodes = self._nodes.get(block, [])
+        order = _Order(self._statements(nodes))
+        for node in nodes:
+            if isinstance(node, Map):
+                for load in node.loads:
+                    order.fuse(node, load)
+
+        skipped = self._skip_copies(order, nodes)
+        carries = [node for node in nodes if isinstance(node, Carry) and node.shape]
+        late = [self._copy_back(c) for c in carries if not self._update_in_place(order, nodes, c)]
+
+        statements = [s for s in order.sorted(self._rank) if s not in skipped]
+        shared = {node for read in order.reads.values() for node in read}
+        for nest in statements:
+            if isinstance(nest, Nest) and nest.shape:
+                nest.stored = [m for m in nest.members if m in shared or _is_private(m)]
+        return statements + late
+
+    def _statements(self, nodes: list[Node]) -> list[Statement]:
+        statements: list[Statement] = []
+        finals: dict[Block, list[Final]] = {}
+        for node in nodes:
+            if isinstance(node, Map | Reduce):
+                statements.append(Nest.of(node))
+            elif isinstance(node, Scatter):
+                self.shares[node] = node.target
+                statements.append(node)
+            elif isinstance(node, Final):
+                self.shares[node] = node.carry.first
+                finals.setdefault(node.carry.block, []).append(node)
+        for block, results in finals.items():
+            body = self.arrange(block)
+            carries = [carry for carry in block.carries if carry in self._rank]
+            self.shares |= {carry: carry.first for carry in carries}
+            inner = [node for member in self._nodes[block] for node in member.operands]
+            inner += [node for s in body if isinstance(s, Loop) for node in s.reads]
+            outer = [node for node in inner if node.block.depth < block.depth]
+            statements.append(Loop(carries, results, body, list(dict.fromkeys(outer))))
+        return statements
+
+    def _origin(self, node: Node) -> Node:
+        """The first node to hold the memory that `node` is in, during one pass of its block."""
+        while node in self.shares:
+            node = self.shares[node]
+        return node
+
+    def _skip_copies(self, order: _Order, nodes: list[Node]) -> set[Statement]:
+        """Hands an array over in place of a private copy, once its other readers have finished."""
+        skipped: set[Statement] = set()
+        free = {node for node in nodes if isinstance(node, Carry | Final | Scatter) and node.shape}
+        successors = {node.next: node for node in nodes if isinstance(node, Carry)}
+        for copy in nodes:
+            if not (isinstance(copy, Map) and copy.private) or copy in self._outputs:
+                continue
+            source = copy.body.param
+            if not isinstance(source, Node) or source not in free:
+                continue
+            same = (source.shape, source.varying) == (copy.shape, copy.varying)
+            if not same or copy.body.args != ex.axes(copy.shape):
+                continue
+            origin = self._origin(source)
+            if isinstance(origin, Carry) and successors.get(copy, origin) is not origin:
+                continue  # One carry's next value cannot wait in another's memory.
+            if order.overwrite({source}, order.writer[copy]):
+                free.remove(source)
+                self.shares[copy] = source
+                skipped.add(order.writer[copy])
+        return skipped
+
+    def _update_in_place(self, order: _Order, nodes: list[Node], carry: Carry) -> bool:
+        """Has the next value of `carry` written straight over the present one, if that is safe."""
+        origin = self._origin(carry.next)
+        if origin is carry:
+            return True
+        nest = order.writer[origin]
+        assert isinstance(nest, Nest) and isinstance(origin, Map)  # noqa: PT018
+        old = {node for node in nodes if self._origin(node) is carry}
+        in_step = all(
+            _point(load, member, at) == nest.members[origin]
+            for member, at in nest.members.items()
+            for load in member.loads
+            if load.param in old
+        )
+        if in_step and order.overwrite(old, nest):
+            self.shares[origin] = carry
+            return True
+        return False
+
+    def _copy_back(self, carry: Carry) -> Nest:
+        body = ex.load(carry.next, ex.axes(carry.shape))
+        copy = Map(carry.shape, carry.dtype, carry.varying, carry.block, body)
+        self.shares[copy] = carry
+        nest = Nest.of(copy)
+        nest.stored.append(copy)
+        return nest
+
+
+def _is_private(node: Node) -> bool:
+    return isinstance(node, Map) and node.private

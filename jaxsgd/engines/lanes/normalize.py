@@ -1,0 +1,259 @@
+"""Stage one: from a jaxpr to the normal form of `graph.py`.
+
+Calls are inlined, `while`, `scan` and `cond` become one kind of loop, and every other primitive
+goes through its rule. All that the compiler cannot do is found here.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes import threefry
+from jaxsgd.engines.lanes.expr import BOOL, INDEX
+from jaxsgd.engines.lanes.graph import Array, Graph, Program, Unsupported, full
+from jaxsgd.engines.lanes.rules import ELEMENTWISE, RULES, Out, put, take
+
+__all__ = ["Program", "Unsupported", "normalize"]
+
+Flags = tuple[bool, ...]
+
+_DTYPES = frozenset(
+    map(np.dtype, ("bool", "f4", "f8", *(kind + size for kind in "iu" for size in "1248")))
+)
+_THREEFRY = "key<fry>"
+# Placement means nothing to one thread.
+_PLACEMENT = frozenset(("sharding", "out_sharding"))
+# Options that no rule declares, and that ask for nothing while they are None.
+_OPTIONS = frozenset(("accuracy", "out_dtype", "order"))
+
+# For each call primitive, the parameter that holds its body. The others steer only
+# differentiation and compilation.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+CONTROL = {
+    "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
+    "scan": {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"},
+    "cond": {"branches"},
+}
+
+
+def normalize(closed_jaxpr: ClosedJaxpr, varying: Sequence[bool]) -> Program:
+    """Translates the jaxpr of one run. `varying[i]` says that input `i` differs between lanes.
+
+    Raises:
+        Unsupported: naming the first primitive, parameter or dtype that has no translation.
+    """
+    avals = closed_jaxpr.in_avals
+    if len(varying) != len(avals):
+        raise ValueError(
+            f"varying has {len(varying)} flags for {len(avals)} inputs. Give one each."
+        )
+    for aval in (*avals, *closed_jaxpr.out_avals):
+        if _out(aval).dtype != aval.dtype:
+            raise Unsupported(f"an input or output of dtype {aval.dtype}; pass its key data")
+    translator = _Translator()
+    inputs = [translator.g.input(*_out(a), bool(v)) for a, v in zip(avals, varying, strict=True)]
+    results = translator.run(closed_jaxpr, [array for _, array in inputs])
+    return translator.g.finish([port for port, _ in inputs], results)
+
+
+def _out(aval: Any) -> Out:
+    dtype = getattr(aval, "dtype", None)
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise Unsupported(f"a value of type {aval}")
+    if dtype in _DTYPES:
+        return Out(aval.shape, aval.dtype)
+    if str(dtype) == _THREEFRY:
+        return Out(aval.shape, threefry.KEY)
+    raise Unsupported(f"dtype {dtype}")
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _cut(items: Sequence[Any], *sizes: int) -> list[list[Any]]:
+    """Pieces of the given sizes, and then the rest."""
+    ends = [0, *np.cumsum(sizes).tolist(), len(items)]
+    return [list(items[ends[k] : ends[k + 1]]) for k in range(len(sizes) + 1)]
+
+
+def _while_operands(eqn: JaxprEqn, items: Sequence[Any]) -> list[list[Any]]:
+    return _cut(items, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+
+
+def _scan_operands(eqn: JaxprEqn, items: Sequence[Any]) -> list[list[Any]]:
+    if "ft_in" in eqn.params:  # JAX 0.12 describes the three groups as a tree.
+        return _cut(items, *map(len, eqn.params["ft_in"].unpack()[:2]))
+    return _cut(items, eqn.params["num_consts"], eqn.params["num_carry"])
+
+
+def _flags(arrays: Sequence[Array]) -> Flags:
+    return tuple(x.varying for x in arrays)
+
+
+class _Variation:
+    """Finds which values may differ between lanes, as a loop must know before it is translated."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, Flags], Flags] = {}
+
+    def of_jaxpr(self, jaxpr: Any, flags: Flags) -> Flags:
+        key, jaxpr = (id(jaxpr), flags), _open(jaxpr)
+        if key not in self._known:
+            varying = {id(var) for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+            for eqn in jaxpr.eqns:
+                if any(given := tuple(id(var) in varying for var in eqn.invars)):
+                    results = zip(eqn.outvars, self.of_equation(eqn, given), strict=True)
+                    varying.update(id(var) for var, flag in results if flag)
+            self._known[key] = tuple(id(var) in varying for var in jaxpr.outvars)
+        return self._known[key]
+
+    def of_equation(self, eqn: JaxprEqn, flags: Flags) -> Flags:
+        name = eqn.primitive.name
+        if name in CALLS:
+            return self.of_jaxpr(eqn.params[CALLS[name]], flags)
+        if name == "while":
+            _, fixed, carried = _while_operands(eqn, flags)
+            return self._settle(eqn.params["body_jaxpr"], fixed, carried, [])
+        if name == "scan":
+            return self._settle(eqn.params["jaxpr"], *_scan_operands(eqn, flags))
+        if name == "cond" and not flags[0]:
+            results = [self.of_jaxpr(branch, flags[1:]) for branch in eqn.params["branches"]]
+            return tuple(map(any, zip(*results, strict=True)))
+        return (any(flags),) * len(eqn.outvars)
+
+    def _settle(self, body: Any, fixed: list[bool], carried: list[bool], rows: list[bool]) -> Flags:
+        while True:
+            results = self.of_jaxpr(body, (*fixed, *carried, *rows))
+            grown = [old or new for old, new in zip(carried, results, strict=False)]
+            if grown == carried:
+                return (*carried, *results[len(carried) :])
+            carried = grown
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.g = Graph()
+        self._variation = _Variation()
+
+    def run(self, closed: Any, args: Sequence[Array]) -> list[Array]:
+        jaxpr = _open(closed)
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[var] = self._constant(value, var.aval)
+
+        def read(var: Any) -> Array:
+            return self._constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [read(var) for var in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _constant(self, value: Any, aval: Any) -> Array:
+        out = _out(aval)
+        if isinstance(value, jax.core.Tracer):
+            raise Unsupported("a constant that an enclosing transformation is tracing")
+        if out.dtype != aval.dtype:
+            words = np.asarray(jax.random.key_data(value)).astype(threefry.KEY)
+            value = words[..., 0] << 32 | words[..., 1]
+        with np.errstate(over="ignore"):
+            value = np.asarray(value).astype(out.dtype, copy=False)
+        return self.g.constant(value) if out.shape else full((), value, out.dtype)
+
+    def _equation(self, eqn: JaxprEqn, args: list[Array]) -> Sequence[Array]:
+        name = eqn.primitive.name
+        if name in CALLS:
+            return self.run(eqn.params[CALLS[name]], args)
+        if name not in RULES and name not in CONTROL:
+            raise Unsupported(f"the primitive {name}")
+        understood = CONTROL.get(name) or RULES[name].parameters
+        for key, value in eqn.params.items():
+            if not (key in understood or key in _PLACEMENT or (key in _OPTIONS and value is None)):
+                raise Unsupported(f"{name} with {key}={value}")
+        if name in CONTROL:
+            return getattr(self, f"_{name}")(eqn, args)
+        try:
+            outs = [_out(var.aval) for var in eqn.outvars]
+            results = RULES[name].build(self.g, outs[0], *args, **eqn.params) if outs else []
+        except Unsupported as error:
+            raise Unsupported(f"{name} with {error}") from None
+        results = [results] if isinstance(results, Array) else results
+        if [(x.shape, x.dtype) for x in results] != outs:
+            raise Unsupported(f"{name} with results {[str(var.aval) for var in eqn.outvars]}")
+        return results
+
+    def _while(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        test_args, body_args, first = _while_operands(eqn, args)
+
+        def tested(carried: list[Array]) -> list[Array]:
+            (again,) = self.run(eqn.params["cond_jaxpr"], test_args + carried)
+            if again.varying:
+                raise Unsupported("while with a condition that differs between runs")
+            return [again, *carried]
+
+        def step(carried: list[Array]) -> list[Array]:
+            return tested(self.run(eqn.params["body_jaxpr"], body_args + carried[1:]))
+
+        varying = self._variation.of_equation(eqn, _flags(args))
+        return self.g.loop(tested(first), (False, *varying), step)[1:]
+
+    def _scan(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        g, length = self.g, eqn.params["length"]
+        fixed, first, xs = _scan_operands(eqn, args)
+        ys = [full(shape, 0, dtype) for shape, dtype in (_out(v.aval) for v in eqn.outvars)]
+
+        def step(state: list[Array]) -> list[Array]:
+            (_, done), carried, ys = _cut(state, 2, len(first))
+            row = length - 1 - done.element if eqn.params["reverse"] else done.element
+            rows = [take(g, x, 0, row) for x in xs]
+            carried, rows = _cut(self.run(eqn.params["jaxpr"], fixed + carried + rows), len(first))
+            done = g.elementwise(lambda n: n + 1, done)
+            ys = [put(g, y, 0, row, part) for y, part in zip(ys, rows, strict=True)]
+            return [g.elementwise(lambda n: n < length, done), done, *carried, *ys]
+
+        state = [full((), length > 0, BOOL), full((), 0, INDEX), *first, *ys[len(first) :]]
+        varying = self._variation.of_equation(eqn, _flags(args))
+        return g.loop(state, (False, False, *varying), step)[2:]
+
+    def _cond(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        g, branches, (which, *operands) = self.g, eqn.params["branches"], args
+        which = g.elementwise(lambda k: ex.clip(k, 0, len(branches) - 1), which)
+        if which.element.op == "const":
+            return self.run(branches[which.element.param], operands)
+        if which.varying:
+            cases = zip(*(self.run(branch, operands) for branch in branches), strict=True)
+            return [g.elementwise(ELEMENTWISE["select_n"], which, *case) for case in cases]
+
+        # Each branch is a loop that runs at most once and carries the results. A result that some
+        # branch passes through starts as that operand, so the others can update it in place.
+        varying = self._variation.of_equation(eqn, _flags(args))
+        results = [full(shape, 0, dtype) for shape, dtype in (_out(v.aval) for v in eqn.outvars)]
+        passed: dict[int, int] = {}
+        for branch in map(_open, branches):
+            positions = {id(var): k for k, var in enumerate(branch.invars)}
+            for j, k in enumerate(positions.get(id(var)) for var in branch.outvars):
+                if k is not None and j not in passed and operands[k].varying == varying[j]:
+                    passed[j], results[j] = k, operands[k]
+
+        def step(branch: Any, state: list[Array]) -> list[Array]:
+            carried = {k: state[1 + j] for j, k in passed.items()}
+            inputs = [carried.get(k, x) for k, x in enumerate(operands)]
+            return [full((), False, BOOL), *self.run(branch, inputs)]
+
+        for k, branch in enumerate(branches):
+            state = [g.store(Array((), which.element.eq(k))), *results]
+            body = functools.partial(step, branch)
+            results = g.loop(state, (False, *varying), body, hoist=False)[1:]
+        return results

@@ -1,0 +1,26 @@
+"""Every constant that changes a kernel's speed and not its meaning."""
+
+# Register tiles. The model: each cycle the core starts so many operations and so many loads,
+# and an accumulator is ready again after a latency.
+OPERATIONS_PER_CYCLE = 2
+LOADS_PER_CYCLE = 2
+ACCUMULATOR_LATENCY = 4
+# Cycles charged to each pass of a reduction's loop, and to each load in it. They break ties
+# in favour of large, square tiles.
+LOOP_CYCLES = 0.5
+LOAD_CYCLES = 0.1
+# The most accumulators in a tile: of a product of two arrays, and of any other reduction.
+# Compile time grows with them.
+PRODUCT_TILE = 24
+REDUCTION_TILE = 8
+
+# A reduction of at least this many terms to a single number is split into independent chains.
+LONG_REDUCTION = 32
+CHAINS = 4
+
+# A stride that is a multiple of this many bytes is padded, to spread rows over the cache's sets.
+CONFLICT_STRIDE = 1024
+ALIGNMENT = 64
+
+# LLVM's code generation level. No IR passes run: the emitter folds, shares and hoists by itself.
+CODEGEN_LEVEL = 2
