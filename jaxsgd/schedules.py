@@ -4,6 +4,8 @@ Each is an Optax schedule, and a frozen pytree of its arguments, any of which ma
 `peak` is always the highest rate, `floor` the lowest after it, and lengths are in steps.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 

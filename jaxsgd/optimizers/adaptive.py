@@ -1,16 +1,16 @@
 """AdaGrad and RMSprop, which divide each gradient by the size of the earlier ones."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxsgd.optimizers.hyperparameters import Decay, Flag, NonNegative
 from jaxsgd.optimizers.numerics import abs_square, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
-from jaxsgd.optimizers.rule import LeafStep, Rule, real_dtype
+from jaxsgd.optimizers.rule import LeafStep, Rule
 from jaxsgd.optimizers.trees import PyTree
 
 
@@ -41,9 +41,9 @@ class Adagrad(Rule):
     eps: NonNegative
     eps_in_sqrt: Flag
 
-    def accumulator(self, slot: str, param: Any, dtype: np.dtype) -> jax.Array:
-        real = real_dtype(dtype)
-        return jnp.zeros_like(param, real) + self.astype(real).initial_accumulator_value
+    def accumulator(self, slot: str, param: Any) -> jax.Array:
+        zeros = super().accumulator(slot, param)
+        return zeros + self.astype(zeros.dtype).initial_accumulator_value
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
         scale, eps = -rate, floor_eps(self.eps, in_sqrt=self.eps_in_sqrt)
@@ -56,8 +56,8 @@ class Adagrad(Rule):
 
 
 class Rmsprop(Rule):
-    State = RmspropState
-    slots = ("nu",)
+    State: ClassVar[Any] = RmspropState
+    slots: ClassVar[tuple[str, ...]] = ("nu",)
 
     decay: Decay
     eps: NonNegative

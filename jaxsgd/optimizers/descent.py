@@ -1,5 +1,7 @@
 """Gradient descent and its momentum variants."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

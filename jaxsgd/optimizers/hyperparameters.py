@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform, get_type_hints
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,16 @@ class Range(NamedTuple):
         if not valid:
             raise ValueError(f"{name} is {value}, but it must be {self.description}.")
         return value
+
+    def round(self, name: str, value: Any, dtype: DTypeLike) -> Any:
+        """`as_scalar`, refusing a value that the rounding takes out of range."""
+        rounded = as_scalar(name, value, dtype)
+        if isinstance(rounded, np.floating) and not self.contains(rounded):
+            raise ValueError(
+                f"{name} is {value}, which is {rounded} in {rounded.dtype}, but it must be "
+                f"{self.description}. Change it, or work in float64."
+            )
+        return rounded
 
 
 def _is_real_array(value: Any) -> bool:
@@ -93,7 +103,8 @@ class Record:
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
-        cls._checks = {f.name: f.type.__metadata__[0] for f in fields}  # type: ignore[union-attr]
+        hints = get_type_hints(cls, include_extras=True)
+        cls._checks = {field.name: hints[field.name].__metadata__[0] for field in fields}
         cls._static = tuple(name for name, check in cls._checks.items() if check is flag)
         cls._dynamic = tuple(name for name in cls._checks if name not in cls._static)
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
@@ -109,10 +120,11 @@ class Record:
         Rounding before any arithmetic is what makes a Python number and a tracer agree:
         otherwise `1 - b2` would be formed in float64 for one and in float32 for the other.
         """
-        return self._unchecked(
-            (name, as_scalar(name, x, dtype) if isinstance(self._checks[name], Range) else x)
-            for name, x in vars(self).items()
-        )
+        fields = dict(vars(self))
+        for name, check in self._checks.items():
+            if isinstance(check, Range):
+                fields[name] = check.round(name, fields[name], dtype)
+        return self._unchecked(fields.items())
 
     def _flatten(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[bool, ...]]:
         children = [(GetAttrKey(name), getattr(self, name)) for name in self._dynamic]

@@ -73,14 +73,18 @@ def nesterov_iterate(params: PyTree, opt_state: optax.OptState) -> PyTree:
 
 def _step_back(params: PyTree, state: NesterovState, scale: Any) -> PyTree:
     trace = jax.tree.map(lambda v: None if _is_masked(v) else v, state.trace, is_leaf=_is_masked)
-    velocities, structure = jax.tree.flatten(trace, trees.is_none)
+    velocities, structure = trees.flatten(trace)
     distances = trees.spread("learning_rate", state.look_ahead, trace)
     return structure.unflatten(
-        param if v is None else optax.apply_updates(param, v * (distance * scale))
-        for param, v, distance in zip(
+        param if v is None else _shift(param, v * (distance * scale))
+        for param, (_, v), distance in zip(
             structure.flatten_up_to(params), velocities, distances, strict=True
         )
     )
+
+
+def _shift(param: Any, offset: jax.Array) -> Any:
+    return jax.tree.map(lambda array: optax.apply_updates(array, offset), param)  # Keeps any box.
 
 
 def _find(
@@ -88,7 +92,7 @@ def _find(
 ) -> Iterator[tuple[str, Any, Any]]:
     """Yields each state that holds a rate, with its path and the plateau factor that follows it."""
     if "next_rate" in getattr(node, "_fields", ()) or (injected and _is_injected(node)):
-        yield where, node, scale
+        yield where, jax.tree.map(_unbox, node, is_leaf=_is_box), scale
         return
     children, _ = jax.tree.flatten_with_path(node, lambda child: child is not node)
     for path, child in reversed(children):
@@ -100,6 +104,15 @@ def _find(
 
 def _is_injected(node: Any) -> bool:
     return "hyperparams" in getattr(node, "_fields", ()) and "learning_rate" in node.hyperparams
+
+
+def _is_box(node: Any) -> bool:
+    """Whether `node` stands in for an array, as the variables of Flax NNX do."""
+    return callable(getattr(node, "__jax_array__", None))
+
+
+def _unbox(node: Any) -> Any:
+    return node.__jax_array__() if _is_box(node) else node
 
 
 def _is_masked(node: Any) -> bool:

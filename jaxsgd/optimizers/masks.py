@@ -1,5 +1,6 @@
 """Choosing the leaves that weight decay applies to."""
 
+import re
 from typing import Annotated, Any
 
 import jax
@@ -17,9 +18,9 @@ Mask = Annotated[PyTree, lambda _, mask: as_pytree(mask)]
 def decay_mask(params: PyTree) -> PyTree:
     """Marks weight matrices for decay, and spares biases and the parameters of norms.
 
-    A leaf is spared if it has fewer than two axes, or if its path holds the name `bias`, `scale`
-    or one that contains `norm`. The names catch the biases of convolutions and attention, and
-    layers stacked for `scan`, which have more axes.
+    A leaf is spared if it has fewer than two axes, is named `bias` or `scale`, or belongs to a
+    layer with a name like `norm1` or `LayerNorm_0`. The names catch the biases of convolutions and
+    attention, and layers stacked for `scan`, which have more axes.
 
     Pass the function itself, `adamw(rate, mask=decay_mask)`, or its result.
 
@@ -37,8 +38,9 @@ def decay_mask(params: PyTree) -> PyTree:
 
 
 def _is_bias_or_norm(path: KeyPath) -> bool:
-    names = jax.tree_util.keystr(path, simple=True, separator="/").lower().split("/")
-    return any(name in ("bias", "scale") or "norm" in name for name in names)
+    # Flax NNX keeps each array in a box, which adds "value" to its path.
+    name = jax.tree_util.keystr(path, simple=True, separator="/").lower().removesuffix("/value")
+    return re.search(r"((^|/)(bias|scale)|norm[_\d]*(/[^/]+)?)$", name) is not None
 
 
 def select(mask: Mask, params: PyTree, grads: PyTree) -> list[Any]:
@@ -47,10 +49,12 @@ def select(mask: Mask, params: PyTree, grads: PyTree) -> list[Any]:
     if callable(mask) and type(mask) is not type(params):
         mask = mask(params)
     chosen = trees.spread("mask", True if mask is None else mask, grads)
-    leaves, structure = jax.tree.flatten(grads, trees.is_none)
+    leaves, structure = trees.flatten(grads)
     return [
         None if grad is None else _keep(choice, param)
-        for grad, choice, param in zip(leaves, chosen, structure.flatten_up_to(params), strict=True)
+        for (_, grad), choice, param in zip(
+            leaves, chosen, structure.flatten_up_to(params), strict=True
+        )
     ]
 
 

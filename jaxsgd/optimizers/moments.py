@@ -1,9 +1,10 @@
 """Adam and AdamW, which keep bias-corrected averages of the gradient and of its square."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import optax
 from jax import lax
 
@@ -31,12 +32,6 @@ class Adam(Rule):
     eps: NonNegative
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
-        for name, decay in (("b1", self.b1), ("b2", self.b2)):
-            if isinstance(decay, np.floating) and decay == 1:
-                raise ValueError(
-                    f"{name} rounds to 1 in {decay.dtype}, but it must be below 1. Lower it, or "
-                    "use float64 parameters."
-                )
         # η·(m/c₁) / (√(v/c₂) + ε) = (η√c₂/c₁)·m / (√v + ε√c₂), so the corrections cost nothing
         # per element.
         t = count.astype(rate.dtype)
@@ -58,7 +53,7 @@ class AdamW(Adam):
     mask: Mask
 
     def operands(self, params: PyTree, grads: PyTree) -> list[list[Any]]:
-        if params is None:
+        if params is None and grads is not None:
             raise ValueError(
                 "adamw was given no params, but weight decay needs them. Call "
                 "update(grads, state, params)."

@@ -25,8 +25,10 @@ def sqrt(x: jax.Array) -> jax.Array:
 @sqrt.defjvp
 def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (x,), (dx,) = primals, tangents
-    root = sqrt(x)
-    return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
+    # Safe to differentiate again. Calling `sqrt` would not be: inside `scan` it loses this rule.
+    zero = x == 0
+    root = lax.sqrt(jnp.where(zero, 1, x))
+    return jnp.where(zero, 0, root), dx * jnp.where(zero, 0, 0.5 / root)
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """What every optimizer shares: from a formula for one leaf to an Optax transformation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +17,8 @@ from jaxsgd.optimizers.trees import PyTree
 
 LeafStep = Callable[..., tuple[jax.Array, ...]]
 
+_SQUARED_MAGNITUDES = ("nu", "sum_of_squares")  # Slots that are real for a complex leaf too.
+
 
 class Rule(Record):
     """The hyperparameters and the formula of one optimizer.
@@ -29,10 +32,10 @@ class Rule(Record):
 
     learning_rate: LearningRate
 
-    def accumulator(self, slot: str, param: Any, dtype: np.dtype) -> jax.Array:
-        """The initial value of a slot for one leaf. `dtype` is the leaf's, at least float32."""
-        # `nu` averages squared magnitudes, which are real for a complex leaf too.
-        return jnp.zeros_like(param, real_dtype(dtype) if slot == "nu" else dtype)
+    def accumulator(self, slot: str, param: Any) -> jax.Array:
+        """The initial value of a slot for one leaf: zeros of at least float32, sharded like it."""
+        precision = _real_dtype if slot in _SQUARED_MAGNITUDES else _working_dtype
+        return jnp.zeros_like(param, precision(jnp.result_type(param)))
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
         """Does one step's scalar work and returns `(grad, *slots) -> (update, *slots)`.
@@ -46,21 +49,14 @@ class Rule(Record):
         return []
 
     def init(self, params: PyTree) -> Any:
-        leaves, structure = jax.tree.flatten_with_path(params)
-        dtypes = [_widen(trees.float_dtype("params", *leaf)) for leaf in leaves]
-        slots = {
-            name: structure.unflatten(
-                self.accumulator(name, param, dtype)
-                for (_, param), dtype in zip(leaves, dtypes, strict=True)
-            )
-            for name in self.slots
-        }
+        dtypes = {trees.float_dtype("params", *leaf) for leaf in jax.tree.leaves_with_path(params)}
+        slots = {name: jax.tree.map(partial(self.accumulator, name), params) for name in self.slots}
         count = jnp.zeros((), jnp.int32)
-        widest = real_dtype(np.result_type(np.float32, *set(dtypes)))
+        widest = np.result_type(np.float32, *map(_real_dtype, dtypes))
         return self.State(count, self._stored_rate(count, widest), **slots)
 
     def update(self, updates: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
-        grads, structure = jax.tree.flatten_with_path(updates, trees.is_none)
+        grads, structure = trees.flatten(updates)
         count = optax.safe_increment(state.count)
         # The rate comes from `self`, never from the state: injection and resuming replace it.
         leaf_rates = trees.spread(
@@ -83,7 +79,7 @@ class Rule(Record):
             dtype = trees.float_dtype("grads", path, grad)
             if slots:
                 trees.check_shape(path, grad, slots[0])
-            real = real_dtype(_widen(slots[0].dtype if slots else dtype))
+            real = _real_dtype(slots[0].dtype if slots else dtype)
             if (key := (id(rate), real)) not in formulas:
                 scalar = as_scalar("learning_rate", rate, real)
                 formulas[key] = self.astype(real).formula(scalar, count)
@@ -132,12 +128,12 @@ def cast(x: Any, dtype: np.dtype) -> jax.Array:
     return x if isinstance(x, jax.Array) and x.dtype == dtype else jnp.asarray(x, dtype)
 
 
-def _widen(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+def _working_dtype(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else np.float32)
 
 
-def real_dtype(dtype: np.dtype) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(np.finfo(dtype).dtype)
+def _real_dtype(dtype: np.dtype) -> np.dtype:
+    return np.finfo(_working_dtype(dtype)).dtype
 
 
 def _check_against_param(path: KeyPath, grad: Any, param: Any) -> None:

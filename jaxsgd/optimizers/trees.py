@@ -1,17 +1,22 @@
 """Lining up the leaves of gradients, parameters and settings, with errors that name the leaf."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.tree_util import KeyPath, keystr
 
 PyTree = Any
+Structure = Any  # A PyTreeDef, whose methods JAX does not annotate.
 
 
-def is_none(node: Any) -> bool:
+def flatten(tree: PyTree) -> tuple[list[tuple[KeyPath, Any]], Structure]:
+    """The paths and leaves of a tree, and its structure. `None` counts as a leaf."""
+    return jax.tree.flatten_with_path(tree, _is_none)
+
+
+def _is_none(node: Any) -> bool:
     return node is None
 
 
@@ -28,7 +33,7 @@ def float_dtype(name: str, path: KeyPath, leaf: Any) -> np.dtype:
     )
 
 
-def align(name: str, tree: PyTree, structure: PyTreeDef) -> list[Any]:
+def align(name: str, tree: PyTree, structure: Structure) -> list[Any]:
     """What `tree` holds at each leaf of the gradients, whose structure is given."""
     try:
         return structure.flatten_up_to(tree)
@@ -49,11 +54,9 @@ def check_shape(path: KeyPath, grad: Any, expected: Any) -> None:
         )
 
 
-def spread(
-    name: str, prefix: PyTree, tree: PyTree, is_leaf: Callable[[Any], bool] = is_none
-) -> list[Any]:
+def spread(name: str, prefix: PyTree, tree: PyTree) -> list[Any]:
     """The leaf of `prefix` that covers each leaf of `tree`, where `None` counts as a leaf."""
-    values, structure = jax.tree.flatten(prefix, lambda node: node is None or is_leaf(node))
+    values, structure = flatten(prefix)
     try:
         subtrees = structure.flatten_up_to(tree)
     except (TypeError, ValueError) as error:
@@ -63,6 +66,6 @@ def spread(
         ) from None
     return [
         value
-        for value, subtree in zip(values, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree, is_none)
+        for (_, value), subtree in zip(values, subtrees, strict=True)
+        for _ in jax.tree.leaves(subtree, _is_none)
     ]
