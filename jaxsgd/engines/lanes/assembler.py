@@ -32,7 +32,7 @@ _OPERATIONS: dict[str, Sequence[str]] = {
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
     "shr": ("", "ashr", "lshr"),
     **{op: ("", op, op) for op in ("and", "or", "xor", "shl")},
-    **{op: (f"@{op}",) for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    **{op: (f"@{op}",) for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")},
     "neg": ("fneg",),
     "abs": ("@fabs",),
 }
@@ -124,6 +124,31 @@ class Assembler:
         first = self._new(f"insertelement {poison}, {x}, i32 0", x.dtype, width, x.level)
         text = f"shufflevector {first}, {poison}, <{width} x i32> zeroinitializer"
         return self._new(text, x.dtype, width, x.level)
+
+    def unpack(self, x: Value) -> list[Value]:
+        return [
+            self._new(f"extractelement {x}, i32 {k}", x.dtype, 1, x.level) for k in range(x.width)
+        ]
+
+    def _shuffle(self, x: Value, y: Value, picks: range) -> Value:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
+        return self._new(
+            f"shufflevector {x}, {y}, {mask}", x.dtype, len(picks), max(x.level, y.level)
+        )
+
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """The columns of a matrix whose sides are powers of two, and that is no wider than tall."""
+        height, columns = len(rows), rows[0].width
+        while len(rows) > columns:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [self._shuffle(x, y, range(2 * x.width)) for x, y in pairs]
+        for _ in range(columns.bit_length() - 1):
+            rows = [
+                self._shuffle(x, y, range(parity, 2 * height, 2))
+                for parity in (0, 1)
+                for x, y in zip(rows[::2], rows[1::2], strict=True)
+            ]
+        return rows
 
     def _match(self, args: Sequence[Value]) -> tuple[list[Value], int, int]:
         width = max(x.width for x in args)

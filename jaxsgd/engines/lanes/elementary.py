@@ -49,7 +49,10 @@ def _two_to(k: Expr, dtype: np.dtype) -> Expr:
 
 def _scale(x: Expr, k: Expr) -> Expr:
     """`x * 2**k`, in two steps because `2**k` may be out of range when the product is not."""
-    return x * _two_to(k >> 1, x.dtype) * _two_to(k - (k >> 1), x.dtype)
+    info = np.finfo(x.dtype)
+    both = k + 2 * (info.maxexp - 1)  # The sum of the two biased exponents.
+    first, second = both >> 1, both - (both >> 1)
+    return x * (first << info.nmant).view(x.dtype) * (second << info.nmant).view(x.dtype)
 
 
 def _exp_series(r: Expr) -> Expr:
@@ -219,7 +222,7 @@ def erfc(x: Expr) -> Expr:
 
 def erf_inv(x: Expr) -> Expr:
     """Giles's approximation. XLA uses it too, so normal samples agree to rounding."""
-    w = -log1p(x * -x)
+    w = -log((1 - x) * (1 + x))
     (limit, centre, coefficients), *tails = _GILES[x.dtype.itemsize]
     ratio = horner(w - centre, coefficients[::-1])
     for next_limit, centre, coefficients in tails:

@@ -9,7 +9,7 @@ from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Value, constant, ramp
 from jaxsgd.engines.lanes.expr import INDEX, Expr
 from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement
-from jaxsgd.engines.lanes.graph import Node, Reduce, Scatter, Shape
+from jaxsgd.engines.lanes.graph import Map, Node, Reduce, Scatter, Shape
 from jaxsgd.engines.lanes.schedule import Schedule
 
 _ZERO = constant(0)
@@ -205,61 +205,71 @@ class _Emitter:
                 self._tile(nest, corner, firsts)
             else:
                 point = [Position(i, 0, step) for i, step in zip(corner, steps, strict=True)]
-                self._point(nest, point, lambda node: self._reduce(nest, node, [point])[0])
+                self._point(nest, point, lambda node: self._together(nest, node, [point])[0])
 
         self._count([(_ZERO, constant(nest.shape[k]), steps[k]) for k in nest.order], one_step)
 
     def _tile(self, nest: Nest, corner: list[Value], firsts: list[Value]) -> None:
-        """Reduces a tile in registers, then finishes its points from `firsts` on, one at a time.
+        """Computes a tile in registers, then finishes its points from `firsts` on, one at a time.
 
-        The sums wait on the stack in between, so the code that follows them is written only once.
+        The tile waits on the stack in between, so the code that follows is written only once.
         """
         asm, tile = self.asm, nest.tile
         cells = itertools.product(*map(range, tile))
         points = [[Position(*pair) for pair in zip(corner, cell, strict=True)] for cell in cells]
         waiting = {}
-        for node in nest.members:
-            if isinstance(node, Reduce):
-                size = self._target.bytes_of(node)
-                waiting[node] = asm.allocate(size * len(points))
-                for k, total in enumerate(self._reduce(nest, node, points)):
-                    asm.store(total, asm.advance(waiting[node], constant(k * size)))
+        for node in nest.tiled:
+            size = self._target.bytes_of(node)
+            waiting[node] = asm.allocate(size * len(points))
+            for k, value in enumerate(self._together(nest, node, points)):
+                asm.store(value, asm.advance(waiting[node], constant(k * size)))
 
         def finish(counters: list[Value], _: list[Value]) -> None:
             cell = [counters[nest.order.index(k)] for k in range(len(tile))]
 
-            def total(node: Reduce) -> Value:
+            def fetch(node: Map | Reduce) -> Value:
                 size = self._target.bytes_of(node)
                 terms = [(i, size * math.prod(tile[k + 1 :])) for k, i in enumerate(cell)]
                 pointer = self._pointer(waiting[node], terms, 0)
                 return asm.load(pointer, node.dtype, self._width(node), asm.level, self._version)
 
             index = [asm.apply("add", *pair) for pair in zip(corner, cell, strict=True)]
-            self._point(nest, [Position(i) for i in index], total)
+            self._point(nest, [Position(i) for i in index], fetch)
 
         done = [
             _ZERO if a is b else asm.apply("sub", a, b) for a, b in zip(firsts, corner, strict=True)
         ]
         self._count([(done[k], constant(tile[k]), 1) for k in nest.order], finish)
 
-    def _reduce(self, nest: Nest, node: Reduce, points: Sequence[Point]) -> Sequence[Value]:
+    def _together(self, nest: Nest, node: Map | Reduce, points: Sequence[Point]) -> Sequence[Value]:
+        """The values of a tiled member at all the points of a tile."""
+        places = [[point[k] for k in nest.members[node]] for point in points]
+        if isinstance(node, Reduce):
+            return self._reduce(node, places)
+        pointers, _ = self._address(node.body.param, node.body.args, places[0], {})
+        rows = [
+            self.asm.load(pointer, node.dtype, len(points), self._floor, self._version)
+            for pointer in self.asm.unpack(pointers)
+        ]
+        return self.asm.transpose(rows)
+
+    def _reduce(self, node: Reduce, points: Sequence[Point]) -> Sequence[Value]:
         def accumulate(counters: list[Value], totals: list[Value]) -> list[Value]:
             over = [Position(i) for i in counters]
-            places = ([*(point[k] for k in nest.members[node]), *over] for point in points)
             return [
-                self.asm.apply(node.op, total, self._value(node.body, place, {}))
-                for total, place in zip(totals, places, strict=True)
+                self.asm.apply(node.op, total, self._value(node.body, [*point, *over], {}))
+                for total, point in zip(totals, points, strict=True)
             ]
 
         start = constant(ex.identity(node.op, node.dtype).param, node.dtype)
         totals = [self.asm.splat(start, self._width(node))] * len(points)
         return self._count(_ranges(node.extent), accumulate, totals)
 
-    def _point(self, nest: Nest, point: Point, total: Callable[[Reduce], Value]) -> None:
+    def _point(self, nest: Nest, point: Point, tiled: Callable[[Map | Reduce], Value]) -> None:
         """Computes every member, and only then stores, since a store may replace an operand."""
         places = {node: [point[k] for k in at] for node, at in nest.members.items()}
         for node, place in places.items():
-            value = total(node) if isinstance(node, Reduce) else self._value(node.body, place, {})
+            value = tiled(node) if node in nest.tiled else self._value(node.body, place, {})
             self._registers[node] = self.asm.splat(value, max(value.width, self._width(node)))
         if nest.shape:
             values = {node: self._registers.pop(node) for node in places}

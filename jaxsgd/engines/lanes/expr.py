@@ -183,7 +183,7 @@ def _build(op: str, dtype: np.dtype, args: tuple[Expr, ...]) -> Expr:
     if op == "select":
         if x.op == "const" or args[1] is y:
             return y if x.equals(False) else args[1]
-    elif x.op == y.op == "const":
+    elif all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
             return const(_fold(op, dtype, [arg.param for arg in args]), dtype)
     elif op in _MONOIDS:
@@ -232,6 +232,7 @@ _FOLD: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
     **{op: getattr(np, op) for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     **{op: getattr(np, f"bitwise_{op}") for op in ("and", "or", "xor")},
+    "fma": lambda x, y, z: x.dtype.type(np.longdouble(x) * y + z),
     "div": np.divide,
     "rem": np.fmod,
     "max": np.maximum,

@@ -18,7 +18,8 @@ class Nest:
 
     Attributes:
         order: the axes, from the outermost loop to the innermost.
-        tile: along each axis, how many points the reductions compute together in registers.
+        tiled: the members that are computed a tile at a time: reductions, or gathers of rows.
+        tile: along each axis, how many points they compute together in registers.
         chunk: how many points of the last axis make one vector, when the members are uniform.
     """
 
@@ -26,6 +27,7 @@ class Nest:
     members: dict[Map | Reduce, Placement]
     stored: list[Map | Reduce] = field(default_factory=list)
     order: tuple[int, ...] = ()
+    tiled: list[Map | Reduce] = field(default_factory=list)
     tile: Shape = ()
     chunk: int = 1
 

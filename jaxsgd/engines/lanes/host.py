@@ -4,40 +4,53 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.graph import Unsupported
 
-# For each architecture, IR that turns on flush-to-zero as XLA does, IR that restores the old
-# mode, and the declarations that they need.
-_X86 = (
-    """%slot = alloca i32
+
+class _Architecture(NamedTuple):
+    flush: str  # IR that turns on flush-to-zero, as XLA does.
+    restore: str  # IR that puts the old mode back.
+    definitions: str
+    options: dict[str, str]
+
+
+_X86 = _Architecture(
+    flush="""%slot = alloca i32
     call void @llvm.x86.sse.stmxcsr(ptr %slot)
     %old = load i32, ptr %slot
     %new = or i32 %old, u0x8040
     store i32 %new, ptr %slot
     call void @llvm.x86.sse.ldmxcsr(ptr %slot)""",
-    """store i32 %old, ptr %slot
+    restore="""store i32 %old, ptr %slot
     call void @llvm.x86.sse.ldmxcsr(ptr %slot)""",
-    """declare void @llvm.x86.sse.stmxcsr(ptr)
-    declare void @llvm.x86.sse.ldmxcsr(ptr)""",
+    # The loader puts the math library's addresses in writable memory, but does not reserve any for
+    # them. One writable byte makes it reserve a page.
+    definitions="""declare void @llvm.x86.sse.stmxcsr(ptr)
+    declare void @llvm.x86.sse.ldmxcsr(ptr)
+    @writable = global i8 1""",
+    # Constants then become memory operands, with no register spent on their addresses.
+    options={"reloc": "pic", "codemodel": "small"},
 )
-_ARM = (
-    """%old = call i64 @llvm.aarch64.get.fpcr()
+_ARM = _Architecture(
+    flush="""%old = call i64 @llvm.aarch64.get.fpcr()
     %new = or i64 %old, u0x1000000
     call void @llvm.aarch64.set.fpcr(i64 %new)""",
-    "call void @llvm.aarch64.set.fpcr(i64 %old)",
-    """declare i64 @llvm.aarch64.get.fpcr()
+    restore="call void @llvm.aarch64.set.fpcr(i64 %old)",
+    definitions="""declare i64 @llvm.aarch64.get.fpcr()
     declare void @llvm.aarch64.set.fpcr(i64)""",
+    options={},
 )
-_FLUSH = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
+_ARCHITECTURES = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
 _ENTRY = """
 define void @run_blocks(ptr %scratch, ptr %table, i64 %blocks) nounwind {{
 entry:
-    {0}
+    {flush}
     br label %loop
 loop:
     %block = phi i64 [0, %entry], [%next, %loop]
@@ -46,54 +59,51 @@ loop:
     %more = icmp slt i64 %next, %blocks
     br i1 %more, label %loop, label %done
 done:
-    {1}
+    {restore}
     ret void
 }}
-{2}
+{definitions}
 attributes #0 = {{ noinline nounwind "denormal-fp-math"="preserve-sign,preserve-sign" }}
 """
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 def supported() -> bool:
-    """Whether kernels can run on this processor."""
-    return platform.machine().lower() in _FLUSH
+    """Whether kernels can run here: on x86-64 or 64-bit Arm, and not under Windows."""
+    return platform.machine() in _ARCHITECTURES
+
+
+def _architecture() -> _Architecture:
+    if not supported():
+        raise Unsupported(f"the {platform.machine()} architecture")
+    return _ARCHITECTURES[platform.machine()]
 
 
 @functools.cache
-def _features() -> llvm.FeatureMap:
+def _processor() -> tuple[str, llvm.FeatureMap]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_features()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
 
 
 def vector_bytes() -> int:
     """The size of a vector register: 64 with AVX-512, 32 with AVX2, otherwise 16."""
-    return 64 if _features().get("avx512f") else 32 if _features().get("avx2") else 16
+    _, features = _processor()
+    return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
 
 
 def vector_registers() -> int:
-    return 32 if vector_bytes() == 64 or _FLUSH.get(platform.machine().lower()) is _ARM else 16
+    return 32 if vector_bytes() == 64 or _architecture() is _ARM else 16
 
 
-def _machine() -> llvm.TargetMachine:
-    features = _features().flatten()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=features,
-        opt=tuning.CODEGEN_LEVEL,
-        reloc="pic",
-        codemodel="small",  # Constants become memory operands, and take no address register.
-        jit=True,
-    )
-
-
-def _parse(source: str) -> llvm.ModuleRef:
-    if not supported():
-        raise Unsupported(f"the {platform.machine()} architecture")
-    module = llvm.parse_assembly(source + _ENTRY.format(*_FLUSH[platform.machine().lower()]))
+def _prepare(source: str) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    architecture, (cpu, features) = _architecture(), _processor()
+    module = llvm.parse_assembly(source + _ENTRY.format(**architecture._asdict()))
     module.verify()
-    return module
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu, features.flatten(), opt=tuning.CODEGEN_LEVEL, jit=True, **architecture.options
+    )
+    return module, machine
 
 
 def load(source: str) -> Callable[[int, object, int], None]:
@@ -102,8 +112,8 @@ def load(source: str) -> Callable[[int, object, int], None]:
     The function takes the scratch memory, the table of arguments and a positive number of blocks.
     It releases the GIL.
     """
-    # llvmlite's own memory manager keeps code and constants close, as the small model needs.
-    engine = llvm.create_mcjit_compiler(_parse(source), _machine(), use_lmm=True)
+    # llvmlite's own memory manager keeps the code within reach of its constants.
+    engine = llvm.create_mcjit_compiler(*_prepare(source), use_lmm=True)
     engine.finalize_object()
     function = _SIGNATURE(engine.get_function_address("run_blocks"))
     vars(function)["engine"] = engine  # The code lives as long as its engine does.
@@ -112,4 +122,5 @@ def load(source: str) -> Callable[[int, object, int], None]:
 
 def assembly(source: str) -> str:
     """The machine code of `load(source)`, as text."""
-    return _machine().emit_assembly(_parse(source))
+    module, machine = _prepare(source)
+    return machine.emit_assembly(module)

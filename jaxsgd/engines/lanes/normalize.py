@@ -28,15 +28,15 @@ _DTYPES = frozenset(
 _THREEFRY = "key<fry>"
 # Placement means nothing to one thread.
 _PLACEMENT = frozenset(("sharding", "out_sharding"))
-# Options that no rule declares, and that ask for nothing while they are None.
-_OPTIONS = frozenset(("accuracy", "out_dtype", "order"))
+# Options that no rule declares, and the values at which they ask for nothing more. Each
+# elementary function has one implementation, which is therefore also the most accurate.
+_OPTIONS = {"accuracy": (None, *jax.lax.AccuracyMode), "out_dtype": (None,), "order": (None,)}
 
 # For each call primitive, the parameter that holds its body. The others steer only
 # differentiation and compilation.
 CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
@@ -180,7 +180,7 @@ class _Translator:
             raise Unsupported(f"the primitive {name}")
         understood = CONTROL.get(name) or RULES[name].parameters
         for key, value in eqn.params.items():
-            if not (key in understood or key in _PLACEMENT or (key in _OPTIONS and value is None)):
+            if not (key in understood or key in _PLACEMENT or value in _OPTIONS.get(key, ())):
                 raise Unsupported(f"{name} with {key}={value}")
         if name in CONTROL:
             return getattr(self, f"_{name}")(eqn, args)

@@ -88,9 +88,8 @@ def _nextafter(x: Expr, y: Expr) -> Expr:
     a, b = elementary.bits(x), elementary.bits(y)
     magnitude = np.iinfo(a.dtype).max
     inwards = ((a ^ b) < 0) | ((a & magnitude) > (b & magnitude))
-    from_zero = select((b & magnitude).eq(0), b, b & ~magnitude | 1)
-    stepped = select((a & magnitude).eq(0), from_zero, select(inwards, a - 1, a + 1))
-    return select(x.ne(x) | y.ne(y), np.nan, select(a.eq(b), b, stepped).view(x.dtype))
+    stepped = select((a & magnitude).eq(0), b & ~magnitude | 1, select(inwards, a - 1, a + 1))
+    return select(x.ne(x) | y.ne(y), np.nan, select(x.eq(y), b, stepped).view(x.dtype))
 
 
 def _select_n(which: Expr, *cases: Expr) -> Expr:
@@ -120,6 +119,8 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "erf": elementary.erf,
     "erf_inv": elementary.erf_inv,
     "erfc": elementary.erfc,
+    "fma": functools.partial(ex.apply, "fma"),
+    "fmuladd": functools.partial(ex.apply, "fma"),
     "is_finite": lambda x: abs(x) < np.inf,
     "nextafter": _nextafter,
     "not": operator.invert,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.fusion import Fusion, Loop, Nest, Statement, reads
 from jaxsgd.engines.lanes.graph import Input, Node, Program, Reduce, Shape
@@ -62,7 +63,11 @@ def schedule(program: Program, target: Target) -> Schedule:
     layouts: dict[Node, Sequence[int]] = {}
     nests = [s for s, _ in _events(statements) if isinstance(s, Nest)]
     for nest in sorted(nests, key=lambda nest: next(iter(nest.members)).block.depth):
-        _tile(nest, target)
+        nest.order, nest.tile = tuple(range(len(nest.shape))), (1,) * len(nest.shape)
+        if any(isinstance(node, Reduce) for node in nest.members):
+            _tile_reductions(nest, target)
+        else:
+            _tile_gathers(nest, target)
         for node in nest.stored:
             at = nest.members[node]
             visited = [at.index(k) for k in nest.order]
@@ -78,13 +83,31 @@ def schedule(program: Program, target: Target) -> Schedule:
     return Schedule(target, statements, arguments, buffers, _allocate(statements, buffers))
 
 
-def _tile(nest: Nest, target: Target) -> None:
+def _tile_gathers(nest: Nest, target: Target) -> None:
+    """Where each lane takes its own row of a uniform array, reads runs of them and transposes."""
+    last = len(nest.shape) - 1
+    for node, at in nest.members.items():
+        load = node.body
+        if load.op != "load" or not node.shape or at[-1] != last or load.param.varying:
+            continue
+        along = ex.axes(node.shape)[-1]
+        gathers = any(inner.param.varying for inner in load.loads)
+        if gathers and [i for i in load.args if i.axes & along.axes] == [along] == [load.args[-1]]:
+            nest.tiled.append(node)
+            run = min(_round_down(nest.shape[-1]), target.width, target.vector_bytes // 4)
+            nest.tile = (*nest.tile[:-1], run)
+
+
+def _round_down(size: int) -> int:
+    """The largest power of two that is at most `size`."""
+    return 1 << size.bit_length() - 1
+
+
+def _tile_reductions(nest: Nest, target: Target) -> None:
     """Picks the register tile with the fewest predicted cycles, and the order of the loops."""
     rank = len(nest.shape)
-    nest.order, nest.tile = tuple(range(rank)), (1,) * rank
     reductions = [node for node in nest.members if isinstance(node, Reduce)]
-    if not reductions or not rank:
-        return
+    nest.tiled += reductions
     node = max(reductions, key=lambda node: math.prod(node.extent))
     at, unit = nest.members[node], target.registers_of(node)
     factors = [
@@ -129,11 +152,11 @@ def _tiles(shape: Shape, most: int) -> Iterator[Shape]:
 def _chunk(nest: Nest, target: Target, *, in_place: bool) -> int:
     """Uniform work leaves the lanes idle, so it uses them for its own last axis."""
     last = len(nest.shape) - 1
-    if any(isinstance(node, Reduce) or at[-1] != last for node, at in nest.members.items()):
+    if nest.tiled or any(at[-1] != last for at in nest.members.values()):
         return 1
     size = nest.shape[last]
     # The last chunk overlaps the one before, which would apply an update in place twice.
-    fits = size & -size if in_place else 1 << size.bit_length() - 1
+    fits = size & -size if in_place else _round_down(size)
     return min(fits, target.vector_bytes // 4)
 
 

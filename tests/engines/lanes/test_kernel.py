@@ -1,0 +1,208 @@
+"""The compiler's edges: what it refuses, how it is called, and the shape of what it plans."""
+
+import platform
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from llvmlite.binding import FeatureMap
+
+from jaxsgd.engines.lanes import host
+from jaxsgd.engines.lanes.fusion import Loop, Nest
+from jaxsgd.engines.lanes.graph import Reduce, Scatter
+from jaxsgd.engines.lanes.kernel import Kernel
+from jaxsgd.engines.lanes.normalize import Unsupported, normalize
+from jaxsgd.engines.lanes.schedule import Target, schedule
+
+from . import programs
+from .harness import check
+
+AVX512, AVX2, NEON = Target(16, 64, 32), Target(8, 32, 16), Target(8, 16, 32)
+
+
+def program_of(function, *args, varying):
+    return normalize(jax.make_jaxpr(function)(*args), varying)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (jnp.sort, "the primitive sort"),
+        (lambda x: jax.debug.print("{}", x), "the primitive debug"),
+        (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "dtype bfloat16"),
+        (lambda x: x * 1j, "dtype complex64"),
+        (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with accuracy="),
+        (lambda x: lax.dot(x, x, precision="BF16_BF16_F32"), "dot_general with precision="),
+        (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "float32 to uint8"),
+        (lambda x: x.at[x.astype(int)].apply(jnp.sin), "scatter with an update_jaxpr"),
+        (lambda x: lax.while_loop(lambda x: x[0] < 1, jnp.exp, x), "differs between runs"),
+        (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),
+        (lambda x: jax.random.key(0), "pass its key data"),
+    ],
+)
+def test_what_is_unsupported_is_named(function, message):
+    with pytest.raises(Unsupported, match=message):
+        program_of(function, np.ones(3, np.float32), varying=[True])
+
+
+def test_the_older_random_stream_is_refused():
+    with jax.threefry_partitionable(False), pytest.raises(Unsupported, match="partitionable"):
+        program_of(jax.random.uniform, np.zeros(2, np.uint32), varying=[True])
+
+
+def test_normalizing_does_not_load_llvm():
+    code = "import sys, jaxsgd.engines.lanes.normalize; sys.exit('llvmlite' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def product():
+    args = np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)
+    return Kernel(program_of(lambda a, b: (a @ b, b.sum()), *args, varying=[True, False]), 4)
+
+
+def test_views_and_shared_blocks(product):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(9, size=s).astype(np.float32) for s in [(6, 4, 2, 3), (6, 3, 3)])
+    unaligned = np.frombuffer(b"\0" + b[:3].tobytes(), np.float32, offset=1).reshape(3, 3, 3)
+    earlier = product(a[:3], b[:3])[0]
+    for x in (a[:3], a[:1], a[::-2, ::-1], np.broadcast_to(a[0, 0], (3, 4, 2, 3)), earlier):
+        for y in (b[:1], b[::-2], b[:3].mT, np.broadcast_to(b[0], (3, 3, 3)), unaligned):
+            got, total = product(x, y)
+            np.testing.assert_array_equal(got, x @ y[:, None])
+            np.testing.assert_array_equal(total.T, np.broadcast_to(y.sum((1, 2)), (4, len(got))))
+    assert [y.shape for y in product(a[:0], b[:1])] == [(0, 4, 2, 3), (0, 4)]
+
+
+def test_bad_arguments_are_refused(product):
+    a, b = np.ones((2, 4, 2, 3), np.float32), np.ones((2, 3, 3), np.float32)
+    with pytest.raises(TypeError, match="takes 2 arrays"):
+        product(a)
+    with pytest.raises(ValueError, match=r"input 0 is float32\[2, 3, 2, 3\]"):
+        product(a[:, :3], b)
+    with pytest.raises(ValueError, match=r"needs to be float32\[blocks, 3, 3\]"):
+        product(a, b.astype(np.float64))
+    with pytest.raises(ValueError, match="disagree on the number of blocks"):
+        product(a, np.ones((3, 3, 3), np.float32))
+    with pytest.raises(ValueError, match="width is 12"):
+        Kernel(product.program, 12)
+    with pytest.raises(ValueError, match="2 flags for 1 inputs"):
+        program_of(jnp.exp, 1.0, varying=[True, True])
+
+
+def test_a_data_set_is_read_in_place():
+    data, rows = np.arange(2**20, dtype=np.float32), np.arange(8, dtype=np.int32).reshape(2, 4)
+    kernel = Kernel(program_of(lambda x, i: x[i], data, rows[0, 0], varying=[False, True]), 4)
+    tracemalloc.start()
+    (got,) = kernel(np.broadcast_to(data, (2, 2**20)), rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(got, rows)
+    assert peak < data.nbytes / 16
+
+
+def test_threads_compile_and_call_at_once():
+    def count(x):
+        return lax.fori_loop(0, 20_000, lambda _, x: x[::-1] + 1, x)
+
+    jaxpr = jax.make_jaxpr(count)(np.zeros(8, np.float32))
+    with ThreadPoolExecutor(4) as pool:
+        kernels = list(pool.map(lambda _: Kernel(normalize(jaxpr, [True]), 4), range(4)))
+        starts = [np.full((2, 4, 8), k, np.float32) for k in range(32)]
+        results = pool.map(lambda k: kernels[k // 8](starts[k])[0], range(32))
+        np.testing.assert_array_equal(list(results), np.array(starts) + 20_000)
+
+
+def test_subnormals_are_flushed_only_inside_the_kernel():
+    tiny = np.full((1, 4), np.finfo(np.float32).tiny)
+    kernel = Kernel(program_of(lambda x: x * 0.3, tiny[0, 0], varying=[True]), 4)
+    assert not kernel(tiny)[0].any()
+    assert (tiny * 0.3).view(np.int32).all()
+    assert "mul" in host.assembly(kernel.source)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 7, 16, 30, 70])
+def test_rows_that_differ_between_lanes(size):
+    rng = np.random.default_rng(size)
+    data = rng.integers(99, size=(9, size), dtype=np.int32)
+    rows = rng.integers(-12, 12, size=(64, 3), dtype=np.int32)
+
+    def batches(x, small, rows):
+        return x[rows], x[rows[0]] + 1, x[rows].T * 2, small[rows], x.at[rows].get(mode="fill")
+
+    check(batches, [data, data > 50, rows], [False, False, True], widths=(4, 16, 64))
+
+
+@pytest.mark.parametrize(("cpu", "size"), [("haswell", 32), ("x86-64", 16)])
+def test_older_processors(cpu, size, monkeypatch):
+    if platform.machine() != "x86_64" or host.vector_bytes() < size:
+        pytest.skip(f"this processor cannot run code for {cpu}")
+    features = FeatureMap(avx2=size == 32)
+    monkeypatch.setattr(host, "_processor", lambda: (cpu, features))
+    assert (host.vector_bytes(), host.vector_registers()) == (size, 16)
+    programs.check_model(size, 8)
+    programs.check_tangle(size, 8)
+
+
+def training_plan(target):
+    def loss(params, x):
+        return jnp.mean((jnp.tanh(x @ params[0]) @ params[1]) ** 2)
+
+    def train(first, second, data, steps):
+        def step(i, state):
+            params, moments, records = state
+            value, grads = jax.value_and_grad(loss)(params, data[i])
+            updates, moments = adam.update(grads, moments)
+            records = lax.cond(i % 2, lambda r: r.at[i].set(value), lambda r: r, records)
+            return optax.apply_updates(params, updates), moments, records
+
+        adam, params = optax.adam(0.1), (first, second)
+        return lax.fori_loop(0, steps, step, (params, adam.init(params), jnp.zeros(99)))
+
+    args = [np.ones(shape, np.float32) for shape in [(23, 64), (64, 7), (5, 16, 23)]]
+    plan = schedule(program_of(train, *args, 3, varying=[True, True, False, False]), target)
+    (loop,) = (s for s in plan.statements if isinstance(s, Loop))
+    return plan, loop
+
+
+@pytest.mark.parametrize("shape", [(23, 64), (64, 7)])
+def test_adam_runs_in_place_in_the_nest_that_makes_its_gradient(shape):
+    plan, loop = training_plan(AVX512)
+    (nest,) = (s for s in loop.body if isinstance(s, Nest) and sorted(s.shape) == sorted(shape))
+    assert any(isinstance(node, Reduce) for node in nest.members)
+    carried = {plan.buffers[carry] for carry in loop.carries if carry.shape == shape}
+    assert {plan.buffers[node] for node in nest.stored} == carried
+    assert len(carried) == 3
+
+
+def test_records_are_written_in_place_under_a_condition():
+    _, loop = training_plan(AVX512)
+    inner = [s for branch in loop.body if isinstance(branch, Loop) for s in branch.body]
+    assert [type(s) for s in loop.body + inner if getattr(s, "shape", ()) == (99,)] == [Scatter]
+
+
+@pytest.mark.parametrize("target", [AVX512, AVX2, NEON, Target(64, 64, 32)])
+def test_tiles_fit_the_registers_and_rows_miss_each_other_in_the_cache(target):
+    plan, loop = training_plan(target)
+    each = target.width * 4 // target.vector_bytes
+    largest = max(np.prod(s.tile) for s in loop.body if isinstance(s, Nest))
+    assert target.registers / 2 <= largest * each < target.registers
+    scratch = [buffer for buffer in plan.buffers.values() if buffer.argument is None]
+    assert all(stride % 1024 for buffer in scratch for stride in buffer.strides)
+
+
+def test_memory_is_reused():
+    def chain(x):
+        for _ in range(20):
+            x = jnp.tanh(x @ x)
+        return x
+
+    x = np.ones((8, 8), np.float32)
+    assert schedule(program_of(chain, x, varying=[True]), AVX512).scratch_bytes <= 2 * 16 * x.nbytes
