@@ -1,1 +1,63 @@
-"""Stochastic optimization in JAX."""
+"""Stochastic optimization in JAX: which optimizer, at which settings, and why."""
+
+from jaxsgd import schedules
+from jaxsgd.optimizers import (
+    adagrad,
+    adam,
+    adamw,
+    current_learning_rate,
+    decay_mask,
+    momentum,
+    nag,
+    nesterov_iterate,
+    per_leaf,
+    rmsprop,
+    sgd,
+)
+from jaxsgd.sweeps.halving import Halving
+from jaxsgd.sweeps.planner import Plan
+from jaxsgd.sweeps.result import Result
+from jaxsgd.sweeps.spaces import Space, choice, grid, log_uniform, points, sample, uniform
+from jaxsgd.sweeps.store.files import StoreError
+from jaxsgd.sweeps.sweep import Interrupted, load, plan, sweep
+from jaxsgd.training.monitors import Stop
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.records import with_eval_params
+from jaxsgd.training.train import OutOfData, Run, resume, train
+
+__all__ = [
+    "Halving",
+    "Interrupted",
+    "OutOfData",
+    "Plan",
+    "Problem",
+    "Result",
+    "Run",
+    "Space",
+    "Stop",
+    "StoreError",
+    "adagrad",
+    "adam",
+    "adamw",
+    "choice",
+    "current_learning_rate",
+    "decay_mask",
+    "grid",
+    "load",
+    "log_uniform",
+    "momentum",
+    "nag",
+    "nesterov_iterate",
+    "per_leaf",
+    "plan",
+    "points",
+    "resume",
+    "rmsprop",
+    "sample",
+    "schedules",
+    "sgd",
+    "sweep",
+    "train",
+    "uniform",
+    "with_eval_params",
+]

@@ -1,0 +1,72 @@
+"""A rough count of the work in a jaxpr, for sizing tiles and segments."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+
+class Work(NamedTuple):
+    """Multiply-adds in matrix products, elements made by everything else, and the largest array."""
+
+    products: float = 0.0
+    elements: float = 0.0
+    largest: int = 0
+
+
+class Cost(NamedTuple):
+    """What one run needs for one step.
+
+    Attributes:
+        work: The step, with its share of the records.
+        live_bytes: The state and the intermediates that the step keeps in use.
+        peak_bytes: The most that a run holds at any time in a segment.
+        batch_bytes: One batch, which the configurations of a seed share.
+        feed_bytes: The row numbers of one segment, which they share too.
+    """
+
+    work: Work
+    live_bytes: int
+    peak_bytes: int
+    batch_bytes: int
+    feed_bytes: int
+
+
+def count_work(jaxpr: Jaxpr) -> Work:
+    """Add up the equations, taking a loop of unknown length to run once."""
+    products, elements, largest = 0.0, 0.0, 0
+    for equation in jaxpr.eqns:
+        inner = [count_work(sub) for sub in subjaxprs(equation.params)]
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        products += repeats * sum(work.products for work in inner)
+        elements += repeats * sum(work.elements for work in inner)
+        outputs = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
+        largest = max(largest, *map(nbytes, outputs), *(work.largest for work in inner), 0)
+        size = sum(math.prod(aval.shape) for aval in outputs)
+        if depth := _depth(equation):
+            products += size * depth
+        elif not inner:
+            elements += size
+    return Work(products, elements, largest)
+
+
+def subjaxprs(params: dict[str, Any]) -> Iterator[Jaxpr]:
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, ClosedJaxpr | Jaxpr):
+                yield item.jaxpr if isinstance(item, ClosedJaxpr) else item
+
+
+def nbytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _depth(equation: Any) -> int:
+    """The multiply-adds behind each element of a product; 0 for other equations."""
+    numbers = equation.params.get("dimension_numbers")
+    if equation.primitive.name == "dot_general":
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in numbers[0][0])
+    if equation.primitive.name == "conv_general_dilated":
+        return math.prod(equation.invars[1].aval.shape[axis] for axis in numbers.rhs_spec[1:])
+    return 0

@@ -1,0 +1,91 @@
+"""What a sweep asks of an engine."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jaxsgd.engines.cost import Cost
+
+Kernel = Callable[..., Sequence[Any]]
+
+
+class Axes(NamedTuple):
+    """The axes of the tile that lead an array's own, in this order."""
+
+    seed: bool
+    config: bool
+
+
+SHARED, BY_SEED = Axes(False, False), Axes(True, False)
+BY_CONFIG, BY_RUN = Axes(False, True), Axes(True, True)
+
+
+class Tile(NamedTuple):
+    """The runs that advance together: every one of `seeds` seeds with `configs` configurations."""
+
+    seeds: int
+    configs: int
+    lanes: int = 0
+
+    def leading(self, axes: Axes) -> tuple[int, ...]:
+        return (self.seeds,) * axes.seed + (self.configs,) * axes.config
+
+    def needed(self, seeds: int, configs: int) -> int:
+        """The number of tiles that cover a grid."""
+        return math.ceil(seeds / self.seeds) * math.ceil(configs / self.configs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage:
+    """A function of one run, from plain arrays to plain arrays.
+
+    Attributes:
+        compiled: Whatever engines have made of it, under keys of their own.
+    """
+
+    jaxpr: ClosedJaxpr
+    inputs: tuple[Axes, ...]
+    outputs: tuple[Axes, ...]
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class Engine(Protocol):
+    """Sizes tiles, and compiles stages for them."""
+
+    name: str
+    workers: list[jax.Device]
+    """The device of each thread that may run a tile."""
+
+    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
+        """Choose the tile for a grid of runs."""
+
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+        """Return `stage` for a whole tile. Equal requests share one compilation."""
+
+    def place(self, array: Any, device: jax.Device) -> Any:
+        """Put an array that many calls will read where the kernels want it."""
+
+
+def even_tile(seeds: int, configs: int, most: int, workers: int) -> tuple[int, int]:
+    """Split a grid into tiles of at most `most` runs that waste little and occupy every worker.
+
+    Configurations fill a tile first, because those of one seed share each batch.
+
+    >>> even_tile(seeds=8, configs=20, most=16, workers=2)
+    (1, 10)
+    >>> even_tile(seeds=32, configs=32, most=4096, workers=2)
+    (16, 32)
+    """
+    most = max(1, min(most, math.ceil(seeds * configs / workers)))
+    columns = math.ceil(configs / most)
+    if seeds == 1:
+        columns = math.ceil(columns / workers) * workers
+    width = math.ceil(configs / columns)
+    rows = math.ceil(seeds / max(1, most // width))
+    if columns % workers:
+        rows = min(seeds, math.ceil(rows / workers) * workers)
+    return math.ceil(seeds / rows), width

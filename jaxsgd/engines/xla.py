@@ -1,0 +1,101 @@
+"""The XLA engine: `jit(vmap(vmap(stage)))` on tiles, with one thread for each core or device."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxsgd.engines import hardware
+from jaxsgd.engines.cost import Cost
+from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
+
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# XLA spreads a small loop over cores badly, so tiles that have a core each keep to it.
+_ONE_CORE = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+_CACHE_SHARE = 2.0
+_MAX_CPU_RUNS = 2048
+_DEVICE_SHARE = 0.5
+_MAX_FEED_BYTES = 2**25
+
+
+class XlaEngine:
+    """Runs anything that JAX can, on any backend."""
+
+    name = "xla"
+
+    def __init__(self, devices: list[jax.Device], *, one_core: bool = True) -> None:
+        self._on_cpu = devices[0].platform == "cpu"
+        self._options = (_CPU_OPTIONS | (_ONE_CORE if one_core else {})) if self._on_cpu else {}
+        threads = max(len(devices), hardware.cores()) if self._on_cpu else len(devices)
+        self.workers = [devices[index % len(devices)] for index in range(threads)]
+
+    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
+        if self._on_cpu:
+            fits = int(_CACHE_SHARE * hardware.cache_bytes() // cost.live_bytes)
+            most_seeds = _MAX_FEED_BYTES // max(cost.feed_bytes, 1)
+            most = min(fits, _MAX_CPU_RUNS, most_seeds * configs)
+        else:
+            most = fit_in_memory(cost, configs, device_bytes(self.workers[0]))
+        return Tile(*even_tile(seeds, configs, most, len(self.workers)))
+
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+        key = self.name, tile[:2], device, len(self._options)
+        if key not in stage.compiled:
+            sharding = jax.sharding.SingleDeviceSharding(device)
+            function = jax.jit(
+                over_tile(stage, tile), out_shardings=sharding, compiler_options=self._options
+            )
+            stage.compiled[key] = function.lower(*tile_shapes(stage, tile, sharding)).compile()
+        return stage.compiled[key]
+
+    def place(self, array: Any, device: jax.Device) -> Any:
+        return jax.device_put(array, device)
+
+
+def device_bytes(device: jax.Device) -> int:
+    """The memory that is free on an accelerator."""
+    stats = device.memory_stats()
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def fit_in_memory(cost: Cost, configs: int, free_bytes: int) -> int:
+    """The most runs that an accelerator should hold. It is fastest on as many as it can."""
+    each = cost.peak_bytes + (cost.feed_bytes + 16 * cost.batch_bytes) / configs
+    return int(_DEVICE_SHARE * free_bytes / each)
+
+
+def over_tile(stage: Stage, tile: Tile) -> Kernel:
+    """Map a stage over configurations and then seeds, so that one seed gathers each batch once."""
+    function: Any = jaxpr_as_fun(stage.jaxpr)
+    for field, size in (("config", tile.configs), ("seed", tile.seeds)):
+        inputs, outputs = ([getattr(axes, field) for axes in side] for side in _sides(stage))
+        function = _map(function, inputs, outputs, size)
+    return function
+
+
+def tile_shapes(stage: Stage, tile: Tile, sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(tile.leading(axes) + aval.shape, aval.dtype, sharding=sharding)
+        for axes, aval in zip(stage.inputs, stage.jaxpr.in_avals, strict=True)
+    ]
+
+
+def _sides(stage: Stage) -> tuple[tuple[Axes, ...], tuple[Axes, ...]]:
+    return stage.inputs, stage.outputs
+
+
+def _map(function: Kernel, inputs: list[bool], outputs: list[bool], size: int) -> Kernel:
+    if size > 1:
+        in_axes, out_axes = ([0 if has else None for has in side] for side in (inputs, outputs))
+        return jax.vmap(function, in_axes=in_axes, out_axes=out_axes, axis_size=size)
+
+    @functools.wraps(function)
+    def alone(*args: Any) -> list[Any]:  # XLA has faster kernels for products with no batch axis.
+        results = function(*(x[0] if has else x for x, has in zip(args, inputs, strict=True)))
+        return [x[None] if has else x for x, has in zip(results, outputs, strict=True)]
+
+    return alone

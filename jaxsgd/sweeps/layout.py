@@ -1,0 +1,66 @@
+"""A pytree as a list of plain, named arrays: the form that engines and stores handle."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd.engines.cost import nbytes
+from jaxsgd.training.data import PyTree
+
+
+class Leaf(NamedTuple):
+    """One array of one run. For a random key it is the key's data, and `key_type` its kind."""
+
+    name: str
+    path: tuple[Any, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key_type: str | None = None
+
+
+class Layout(NamedTuple):
+    """The structure of a pytree, and its leaves."""
+
+    structure: Any
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> Self:
+        """The layout of a tree of arrays or tracers."""
+        paths, structure = jax.tree.flatten_with_path(tree)
+        leaves = []
+        for (path, leaf), array in zip(paths, to_plain(tree), strict=True):
+            key_type = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
+            leaves.append(
+                Leaf(jax.tree_util.keystr(path), path, array.shape, array.dtype, key_type)
+            )
+        return cls(structure, tuple(leaves))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(nbytes, self.leaves))
+
+    def build(self, arrays: Sequence[Any]) -> PyTree:
+        """The inverse of `to_plain`."""
+        return self.structure.unflatten(
+            jax.random.wrap_key_data(array, impl=leaf.key_type) if leaf.key_type else array
+            for leaf, array in zip(self.leaves, arrays, strict=True)
+        )
+
+
+def to_plain(tree: PyTree) -> list[Any]:
+    """The leaves, with keys as their data and Python floats as arrays."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, float | np.ndarray | np.generic):
+            return np.asarray(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))
+        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+    return list(map(plain, jax.tree.leaves(tree)))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,110 @@
+"""Turn the data people have into JAX arrays that share a row axis."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+PyTree = Any
+MAX_ROWS = 2**31 - 1
+
+
+def is_loader(data: object) -> bool:
+    """Whether `data` yields batches on the host, as opposed to holding rows."""
+    holds_rows = hasattr(data, "__array__") or isinstance(data, Mapping | str | range)
+    return isinstance(data, Iterable) and not holds_rows and jax.tree_util.all_leaves([data])
+
+
+def to_host(data: PyTree, name: str) -> PyTree:
+    """Convert each leaf to a NumPy array of a dtype that JAX has. JAX arrays pass through."""
+
+    def holds_rows(node: object) -> bool:
+        if isinstance(node, list) and node is not data:
+            return not (node and isinstance(node[0], Mapping))
+        first = node
+        while isinstance(first, list) and first:
+            first = first[0]
+        if type(node) is tuple and node:
+            first = node[0]
+        return isinstance(first, numbers.Number | np.bool_)
+
+    tree = jax.tree.map_with_path(
+        lambda path, leaf: _to_array(leaf, name + jax.tree_util.keystr(path)),
+        data,
+        is_leaf=holds_rows,
+    )
+    _check_rows(tree, name)
+    return tree
+
+
+def to_device(data: PyTree, name: str) -> PyTree:
+    """Like `to_host`, with the result on the default device."""
+    return jax.device_put(to_host(data, name))
+
+
+def count_rows(data: PyTree) -> int:
+    """The length of the row axis."""
+    return jax.tree.leaves(data)[0].shape[0]
+
+
+def take_rows(data: PyTree, rows: jax.Array) -> PyTree:
+    """Gather `rows`, which must be in range, from every leaf."""
+    return jax.tree.map(
+        lambda leaf: leaf.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
+    )
+
+
+def _to_array(leaf: object, name: str) -> jax.Array | np.ndarray:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    try:
+        array = np.asarray(leaf)
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has rows of different shapes. A list holds rows: pad them to one shape, or "
+            "use a tuple or a dict for separate arrays."
+        ) from error
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(
+            f"{name} holds values that are not numbers (dtype {array.dtype}). Encode text and "
+            "dates as numbers, fill in missing values, and make sparse matrices dense."
+        )
+    native = array.dtype.newbyteorder("=") if array.dtype.kind in "iufc" else array.dtype
+    dtype = jax.dtypes.canonicalize_dtype(np.float64 if native == np.longdouble else native)
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype)  # A copy: later writes to the user's array change nothing.
+    if converted.itemsize < array.itemsize:
+        exact = array.dtype.kind in "iu"
+        lost = converted != array if exact else np.isinf(converted) != np.isinf(array)
+        if lost.any():
+            raise ValueError(
+                f"{name} holds {array[lost][0]}, which does not fit in {dtype}. Rescale it, or "
+                'call jax.config.update("jax_enable_x64", True) first.'
+            )
+    return converted
+
+
+def _check_rows(tree: PyTree, name: str) -> None:
+    shapes = {
+        name + jax.tree_util.keystr(path): leaf.shape
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+    for label, shape in (shapes or {name: (0,)}).items():
+        if not shape or not shape[0]:
+            raise ValueError(
+                f"{label} has no rows (shape {shape}). Every leaf needs a first axis with at "
+                "least one row; pass data=None for a function with no data."
+            )
+    (first, (rows, *_)), *others = shapes.items()
+    for label, shape in others:
+        if shape[0] != rows:
+            raise ValueError(
+                f"{name} leaves disagree on the number of rows: {first} has {rows}, {label} has "
+                f"{shape[0]}. Every leaf needs the same first axis."
+            )
+    if rows > MAX_ROWS:
+        raise ValueError(f"{name} has {rows} rows; the limit is {MAX_ROWS}. Use a data loader.")

@@ -1,0 +1,63 @@
+"""Run the segments of one run from Python, for a `train` that is not being traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsgd.training.loader import MAX_BATCHES, Loader
+from jaxsgd.training.records import Outcome
+from jaxsgd.training.rollout import FEED_ROWS
+from jaxsgd.training.settings import Settings
+from jaxsgd.training.step import Carry
+from jaxsgd.training.timeline import capacity, next_segment
+
+_MAX_LEGS = 4096
+_LEGS_BETWEEN_STOP_CHECKS = 4
+
+
+def drive(
+    segment: Callable[..., Any],
+    settings: Settings,
+    carry: Carry,
+    step: int,
+    records: np.ndarray,
+    loader: Loader | None,
+) -> tuple[Carry, dict[str, np.ndarray], Outcome, np.ndarray]:
+    """Run from `step` through `records`, and return those that were reached with their values.
+
+    JAX returns from a call before it has finished, so a loader's next batches are read while the
+    device works on the ones before.
+    """
+    sampler, every = settings.sampler, settings.record_every
+    most = MAX_BATCHES if loader else FEED_ROWS // (sampler.batch_size if sampler else 1)
+    most = min(most, every * (_LEGS_BETWEEN_STOP_CHECKS if settings.stop else _MAX_LEGS))
+    room, max_legs = capacity(int(records[-1]) - step, every, max(most, 1))
+    equal = not loader and jax.default_backend() != "cpu"
+    parts: list[tuple[dict[str, Any], int]] = []
+    taken, count = 0, room
+    while taken < len(records):
+        feed = sampler and sampler.cursor(step)
+        if loader:
+            left = int(records[-1]) - step
+            feed, count, ran_out = loader.peek(min(room, left), more_needed=room < left)
+            if ran_out:
+                records = np.append(records[records < step + count], np.int32(step + count))
+        part = next_segment(records, step, taken, count, max_legs, equal=equal)
+        if loader:
+            loader.drop(part.stop - step)
+        previous = carry
+        carry, values, end = segment(carry, feed, part.legs, room)
+        parts.append((values, len(part.records)))
+        step, taken = part.stop, part.records.stop
+        jax.block_until_ready(previous.step)  # Stay one segment ahead, so that Ctrl-C is prompt.
+        if end.stopped_at is not None and end.stopped_at >= 0:
+            carry = carry._replace(step=records[-1])
+            break
+
+    def join(name: str) -> np.ndarray:
+        values = np.concatenate([np.asarray(values[name])[:count] for values, count in parts])
+        return values[np.minimum(np.arange(len(records)), len(values) - 1)]
+
+    return carry, {name: join(name) for name in parts[0][0]}, end, records

@@ -1,0 +1,61 @@
+"""Stack the batches of a host iterable into the feeds of segments."""
+
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxsgd.training.data import PyTree, to_host
+
+MAX_BATCHES = 32
+_FEED_BYTES = 2**25
+
+
+class Loader:
+    """Reads batches in order, and starts again at the end of each pass."""
+
+    def __init__(self, batches: Iterable[PyTree]) -> None:
+        self._batches = _cycle(batches)
+        self._held: list[PyTree] = []
+
+    def peek(self, most: int, *, more_needed: bool) -> tuple[PyTree, int, bool]:
+        """Stack up to `most` of the next batches that have one shape.
+
+        Also return their number, and whether more are needed but none follow. The stack is padded
+        to a length that depends on the shape alone, so that the short batch at the end of a pass
+        costs one more compilation and no others do.
+        """
+        if not self._hold(1):
+            raise ValueError("the data loader yields no batches. Pass one that is not used up.")
+        first = self._held[0]
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+        room = int(np.clip(_FEED_BYTES // max(size, 1), 1, MAX_BATCHES))
+        count = 1
+        while count < min(most, room) and self._hold(count + 1):
+            if _shapes(self._held[count]) != _shapes(first):
+                break
+            count += 1
+        padded = self._held[:count] + [self._held[count - 1]] * (room - count)
+        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+        return stack, count, (count < most or more_needed) and not self._hold(count + 1)
+
+    def drop(self, count: int) -> None:
+        del self._held[:count]
+
+    def _hold(self, count: int) -> bool:
+        if len(self._held) < count and (batch := next(self._batches, None)) is not None:
+            self._held.append(batch)
+        return len(self._held) >= count
+
+
+def _cycle(batches: Iterable[PyTree]) -> Iterator[PyTree]:
+    more = True
+    while more:
+        more = False
+        for batch in batches:
+            more = True
+            yield to_host(batch, "batch")
+
+
+def _shapes(batch: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), batch)

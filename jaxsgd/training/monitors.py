@@ -1,0 +1,108 @@
+"""What the loop watches: divergence, the best parameters so far, and when to stop."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd.training.data import PyTree
+from jaxsgd.training.metrics import direction
+from jaxsgd.training.trees import all_finite, select
+
+BLOW_UP = 1e3
+_MEMORY = 256  # Examples that the average looks back over.
+_CLIP = 100.0  # Less than _MEMORY, so that one outlying row cannot condemn a run.
+
+
+class Guard(NamedTuple):
+    """Tells a blow-up from a spike that recovers.
+
+    `strain` is a moving average of the loss in units of `BLOW_UP * max(reference, 1)`. Each term
+    is clipped, so the average forgets even an infinite spike. A run that ends with a strain above
+    1, or with parameters that are not finite, has diverged.
+    """
+
+    first_loss: jax.Array
+    reference: jax.Array
+    strain: jax.Array
+
+    def observe(self, loss: jax.Array, step: jax.Array, batch_size: int | None) -> Self:
+        first_loss = jnp.where(step == 0, loss, self.first_loss)
+        limit = BLOW_UP * jnp.maximum(jnp.abs(first_loss), self.reference)
+        excess = jax.lax.stop_gradient(jnp.maximum(loss / limit, 0))
+        excess = jnp.where(excess < _CLIP, excess, _CLIP)  # NaN counts as the worst case.
+        weight = min(1.0, (batch_size or 32) / _MEMORY)
+        strain = self.strain + weight * (excess - self.strain)
+        return self._replace(first_loss=first_loss, strain=strain)
+
+    def diverged(self, params: PyTree) -> jax.Array:
+        return (self.strain > 1) | ~all_finite(params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stop:
+    """End a run at the first record that reaches `target`, or that completes a plateau.
+
+    Args:
+        metric: A recorded scalar, such as `"val_loss"`.
+        target: Stop once the metric is at least this good.
+        patience: Stop after this many records in a row with no improvement.
+        min_delta: The smallest change that counts as an improvement.
+        mode: `"min"` or `"max"`, if the metric's name does not say.
+    """
+
+    metric: str
+    _: dataclasses.KW_ONLY
+    target: float | None = None
+    patience: int | None = None
+    min_delta: float = 0.0
+    mode: str | None = None
+
+    def __post_init__(self) -> None:
+        direction(self.metric, self.mode)
+        if self.target is None and self.patience is None:
+            raise ValueError("Stop needs a target, a patience, or both.")
+        if (self.patience is not None and self.patience < 1) or self.min_delta < 0:
+            raise ValueError(
+                f"Stop needs patience >= 1 and min_delta >= 0, got {self.patience} and "
+                f"{self.min_delta}."
+            )
+
+
+class Plateau(NamedTuple):
+    """The progress that a `Stop` has seen. `stopped_at` is -1 until it fires."""
+
+    lowest: Any
+    waited: Any
+    stopped_at: Any
+
+    @classmethod
+    def start(cls, dtype: Any) -> Self:
+        return cls(np.array(np.inf, dtype), np.int32(0), np.int32(-1))
+
+    def observe(self, stop: Stop, value: jax.Array, step: jax.Array) -> "Plateau":
+        sign = direction(stop.metric, stop.mode)
+        cost = (sign * value).astype(self.lowest.dtype)
+        improved = cost < self.lowest - stop.min_delta
+        waited = jnp.where(improved, 0, self.waited + 1)
+        done = jnp.asarray(stop.target is not None and cost <= sign * stop.target)
+        if stop.patience is not None:
+            done |= waited >= stop.patience
+        return Plateau(jnp.where(improved, cost, self.lowest), waited, jnp.where(done, step, -1))
+
+
+class Best(NamedTuple):
+    """The model at the record where the watched metric was best."""
+
+    params: PyTree
+    state: PyTree
+    step: jax.Array
+    value: jax.Array
+
+    def observe(self, candidate: "Best", sign: int) -> "Best":
+        better = (sign * candidate.value < sign * self.value) | (
+            jnp.isnan(self.value) & ~jnp.isnan(candidate.value)
+        )
+        return select(better, candidate, self)

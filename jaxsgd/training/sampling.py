@@ -1,0 +1,102 @@
+"""All the randomness of a run, as pure functions of its seed.
+
+Rows come from a swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). It gives the row at any
+position of any epoch in a few hundred integer operations that vectorize, with no sort and no
+state, and it is exact on every domain size.
+"""
+
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+MODES = ("reshuffle", "replacement", "fixed")
+_GOLDEN = np.uint32(0x9E3779B9)
+# Two rows keep their distance through a round half of the time, so log2(n) rounds hide it, and
+# each further round halves what is left.
+_SPARE_ROUNDS = 20
+
+
+class Stream(enum.IntEnum):
+    """The independent key streams of a seed. `INIT` is `jax.random.key(seed)`."""
+
+    INIT = 0
+    LOSS = 1
+    DATA = 2
+    EVALUATION = 3
+
+
+def as_seed(seed: Any) -> Any:
+    """Check a seed, and return it as uint32."""
+    dtype = getattr(seed, "dtype", type(seed))
+    if (
+        isinstance(seed, int | np.generic | np.ndarray | jax.Array)
+        and np.shape(seed) == ()
+        and jnp.issubdtype(dtype, jnp.integer)
+    ):
+        if isinstance(seed, jax.core.Tracer):
+            return seed.astype(jnp.uint32)
+        if 0 <= int(seed) < 2**32:
+            return np.uint32(int(seed))
+    raise ValueError(f"a seed must be one integer from 0 to 2**32 - 1, got {seed!r}.")
+
+
+def stream_key(seed: Any, stream: Stream, step: Any = None) -> jax.Array:
+    """The key of one stream, or of one step of it."""
+    words = jnp.stack([np.uint32(stream), jnp.asarray(seed, jnp.uint32)])
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key if step is None else jax.random.fold_in(key, step)
+
+
+class Sampler(NamedTuple):
+    """How batches are cut from a table of `rows` rows."""
+
+    rows: int
+    batch_size: int
+    mode: str
+
+    def cursor(self, step: Any) -> np.ndarray:
+        """The (epoch, offset) at which `step` starts. On the host, where positions have 64 bits."""
+        position = np.asarray(step, np.int64) * self.batch_size
+        return np.stack(np.divmod(position, self.rows), axis=-1).astype(np.uint32)
+
+    def batches(self, seed: Any, cursor: Any, steps: int) -> jax.Array:
+        """The rows of `steps` batches from `cursor` on, with shape (steps, batch_size).
+
+        >>> Sampler(rows=5, batch_size=2, mode="fixed").batches(0, (0, 0), steps=3).tolist()
+        [[0, 1], [2, 3], [4, 0]]
+        """
+        rows = np.uint32(self.rows)
+        position = cursor[1] + lax.iota(jnp.uint32, steps * self.batch_size)
+        epoch, index = cursor[0] + lax.div(position, rows), lax.rem(position, rows)
+        if self.mode != "fixed":
+            seed = jnp.asarray(seed, jnp.uint32)
+            key = _mix(_mix(_mix(seed ^ _GOLDEN) + epoch * _GOLDEN) ^ seed)
+            if self.mode == "replacement":  # Each draw has a shuffle of its own.
+                key = _mix(key + _mix(index))
+            rounds = self.rows.bit_length() + _SPARE_ROUNDS
+            _, index = lax.fori_loop(0, rounds, functools.partial(_swap, rows), (key, index))
+        return index.astype(jnp.int32).reshape(steps, self.batch_size)
+
+
+def _swap(
+    rows: np.uint32, _: jax.Array, state: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """One round: reflect the rows about a random pivot, and let each pair flip one coin."""
+    key, index = state
+    noise = _mix(key)
+    pivot = lax.rem(noise, rows)
+    partner = lax.min(pivot - index, pivot - index + rows)  # The difference wraps when negative.
+    heads = _mix(lax.max(index, partner) ^ noise) >= np.uint32(2**31)
+    return key + _GOLDEN, lax.select(heads, partner, index)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """A bijection of 32-bit words that avalanches: the finalizer of MurmurHash3."""
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = lax.mul(x ^ lax.shift_right_logical(x, np.uint32(shift)), np.uint32(multiplier))
+    return x ^ lax.shift_right_logical(x, np.uint32(16))

@@ -1,0 +1,142 @@
+"""Check the options that `train` and `sweep` share, and fill in their defaults."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Sized
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd.training.data import is_loader
+from jaxsgd.training.metrics import direction
+from jaxsgd.training.monitors import Stop
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.sampling import MODES, Sampler
+
+MAX_STEPS = 2**31 - 1
+MAX_BATCH_SIZE = 2**26
+MAX_RECORDS = 10**7
+_DEFAULT_RECORDS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything but its length that shapes a run. See `train` for the fields."""
+
+    record_every: int
+    sampler: Sampler | None
+    batch_size: int | None
+    probes: tuple[Callable[..., Any], ...]
+    microbatch_size: int | None
+    eval_batch_size: int
+    compute_dtype: np.dtype | None
+    keep_best: tuple[str, int] | None
+    stop: Stop | None
+    sharding: jax.sharding.NamedSharding | None
+
+
+def resolve(
+    problem: Problem,
+    *,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    sampling: str = "reshuffle",
+    record_every: int | None = None,
+    probes: Any = (),
+    microbatch_size: int | None = None,
+    eval_batch_size: int = 1024,
+    compute_dtype: Any = None,
+    keep_best: str | tuple[str, str] | None = None,
+    stop: Stop | None = None,
+    sharding: jax.sharding.NamedSharding | None = None,
+) -> tuple[Settings, int]:
+    """Return the settings and the number of steps."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
+    if sampling not in MODES:
+        raise ValueError(f"sampling must be one of {MODES}, got {sampling!r}.")
+    rows, sampler = problem.rows, None
+    if batch_size is not None:
+        batch_size = as_count("batch_size", batch_size, MAX_BATCH_SIZE)
+        if rows:
+            sampler = Sampler(rows, batch_size, sampling)
+        elif "batch_size" not in problem.accepts:
+            raise ValueError(
+                f"batch_size={batch_size} needs rows to cut batches from. Leave it out, or declare "
+                "a parameter batch_size in the data function."
+            )
+    batch_size = batch_size or rows
+    steps = count_steps(problem, batch_size, steps, epochs)
+    if record_every is None:
+        epoch = round(_steps_per_epoch(problem, batch_size) or 1)
+        record_every = max(1, min(epoch, steps), math.ceil(steps / (_DEFAULT_RECORDS - 1)))
+    record_every = as_count("record_every", record_every)
+    if steps // record_every > MAX_RECORDS:
+        raise ValueError(
+            f"record_every={record_every} gives {steps // record_every} records; the limit is "
+            f"{MAX_RECORDS}. Record less often."
+        )
+    probes = (probes,) if callable(probes) else tuple(probes)
+    if not all(map(callable, probes)):
+        raise TypeError(f"probes must be functions, such as jaxsgd.probes.grad_norm; got {probes}.")
+    if microbatch_size is not None:
+        microbatch_size = as_count("microbatch_size", microbatch_size)
+        if problem.data is None:
+            raise ValueError("microbatch_size needs data to split, and the problem has none.")
+    if compute_dtype is not None:
+        compute_dtype = jnp.dtype(compute_dtype)
+        if not jnp.issubdtype(compute_dtype, jnp.floating):
+            raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype}.")
+    if not isinstance(stop, Stop | None):
+        raise TypeError(f'stop must be like jaxsgd.Stop("val_loss", patience=5), got {stop!r}.')
+    watched = (keep_best,) if isinstance(keep_best, str) else keep_best
+    settings = Settings(
+        record_every=record_every,
+        sampler=sampler,
+        batch_size=batch_size,
+        probes=probes,
+        microbatch_size=microbatch_size,
+        eval_batch_size=as_count("eval_batch_size", eval_batch_size),
+        compute_dtype=compute_dtype,
+        keep_best=(watched[0], direction(*watched)) if watched else None,
+        stop=stop,
+        sharding=sharding,
+    )
+    return settings, steps
+
+
+def count_steps(problem: Problem, batch_size: int | None, steps: Any, epochs: Any) -> int:
+    """The length of a run that is given in either steps or epochs."""
+    if (steps is None) == (epochs is None):
+        given = "neither" if steps is None else "both"
+        raise ValueError(f"give exactly one of steps and epochs, got {given}.")
+    if steps is None:
+        per_epoch = _steps_per_epoch(problem, batch_size)
+        if per_epoch is None:
+            raise ValueError("epochs needs data of a known length. Give steps instead.")
+        if not isinstance(epochs, numbers.Real) or not 0 < float(epochs) < math.inf:
+            raise ValueError(f"epochs must be a positive number, got {epochs!r}.")
+        steps = math.ceil(Fraction(str(epochs)) * per_epoch)  # Exact: 0.1 * 30 is 3, not above it.
+    return as_count("steps", steps)
+
+
+def as_count(name: str, value: Any, most: int = MAX_STEPS) -> int:
+    """Check that `value` is a whole number from 1 to `most`. 1e4 will do."""
+    if isinstance(value, np.ndarray | jax.Array) and not value.shape:
+        value = value.item()
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 1 <= value <= most and value == int(value)):
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value!r}.")
+    return int(value)
+
+
+def _steps_per_epoch(problem: Problem, batch_size: int | None) -> Fraction | None:
+    if rows := problem.rows:
+        return Fraction(rows, batch_size)
+    sized = is_loader(problem.data) and isinstance(problem.data, Sized)
+    return Fraction(len(problem.data)) if sized else None
