@@ -9,6 +9,7 @@ import numpy as np
 from jaxsgd.sweeps.ledger import Book, Ledger
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 _ROUNDING = 2e-7  # A float32 round trip changes a value by less than this, relatively.
@@ -55,6 +56,11 @@ class Table:
         import xarray as xr
 
         return xr.DataArray(values, self._coordinates(), ("config", "seed"), name)
+
+    def frame(self, values: dict[str, np.ndarray]) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.columns | values, index=pd.Index(self.configs, name="config"))
 
     def history(self) -> "xr.Dataset":
         import xarray as xr

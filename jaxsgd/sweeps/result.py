@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
+
 
 @dataclasses.dataclass(frozen=True)
 class Winner:
@@ -154,6 +156,39 @@ class Result:
                 (np.nan_to_num(costs, nan=np.finfo(float).max, posinf=np.inf), columns["diverged"])
             )
         ]
+
+    def steps_to(self, metric: str, target: float, *, mode: str | None = None) -> "xr.DataArray":
+        """The first recorded step at which a run is as good as `target`, over `(config, seed)`.
+
+        "Never" is infinity, which no mean drops. A run that diverged never reached the target,
+        whatever it passed on the way. A pending run has NaN.
+        """
+        require_metric(metric, self.metrics)
+        sign, target = direction(metric, mode), float(target)
+        if not np.isfinite(target):
+            raise ValueError(f"target must be a finite number, got {target}.")
+
+        def first(book: Book) -> np.ndarray:
+            values, codes = book.metrics()[metric].real, book.status_codes()
+            hits = np.isfinite(values) & (sign * values <= sign * target)
+            never = (codes == DIVERGED) | ~hits.any(axis=-1)
+            steps = book.records[hits.argmax(axis=-1)]
+            return np.select([codes == PENDING, never], [np.nan, np.inf], steps)
+
+        return self._table.label(self._table.join(first), f"steps_to_{metric}")
+
+    def steps_summary(
+        self, metric: str, target: float, *, mode: str | None = None
+    ) -> "pd.DataFrame":
+        """For each configuration, the share of seeds that `reached` the target, and `median_steps`.
+
+        The median counts every seed, so it is infinite unless more than half of them got there.
+        The rows are ranked by it.
+        """
+        steps = self.steps_to(metric, target, mode=mode).values
+        columns = {"reached": np.isfinite(steps).mean(axis=1), "median_steps": np.median(steps, 1)}
+        order = np.lexsort((-columns["reached"], columns["median_steps"]))
+        return self._table.frame(columns).iloc[order]
 
     def sel(self, **coordinates: Any) -> "Result":
         """The part with the given `optimizer`, hyperparameters, `config` or `seed`.
