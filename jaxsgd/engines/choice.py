@@ -8,6 +8,8 @@ from jaxsgd.engines.interface import Engine, Stage
 from jaxsgd.engines.xla import XlaEngine
 
 ENGINES = ("auto", "xla", "lanes")
+# Lanes multiply the working set by their number. Past this, XLA's matrix kernels are ahead.
+_LANE_BYTES = 2**19
 
 
 def local_devices() -> list[jax.Device]:
@@ -18,5 +20,25 @@ def local_devices() -> list[jax.Device]:
 
 def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> tuple[Engine, str]:
     """Return the engine that `name` asks for, and the reason for it. `stage` is the hot one."""
-    xla = XlaEngine(local_devices(), one_core=seeds * configs >= hardware.cores())
-    return xla, "requested"
+    devices = local_devices()
+    xla = XlaEngine(devices, one_core=seeds * configs >= hardware.cores())
+    if name == "xla":
+        return xla, "requested"
+    if name == "auto" and devices[0].platform != "cpu":
+        return xla, f"the device is a {devices[0].platform.upper()}"
+    if name == "auto" and cost.live_bytes > _LANE_BYTES:
+        return xla, "the model is too large for lanes to stay in the cache"
+
+    from jaxsgd.engines.lanes.engine import LaneEngine, translate
+    from jaxsgd.engines.lanes.graph import Unsupported
+
+    lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
+    try:
+        translate(stage, lanes.tile(cost, seeds, configs))
+    except Unsupported as error:
+        if name == "lanes":
+            raise ValueError(
+                f'the lane engine does not support {error}. Use engine="auto" or "xla".'
+            ) from None
+        return xla, f"lanes do not support {error}"
+    return lanes, "requested" if name == "lanes" else "a small model that lanes support"

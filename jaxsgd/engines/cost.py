@@ -16,10 +16,12 @@ class Work(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What one run needs for one step.
+    """What one run needs.
 
     Attributes:
-        work: The step, with its share of the records.
+        work: One step, with its share of the records.
+        steps: The length of the run.
+        itemsize: The bytes of the widest number among the parameters.
         live_bytes: The state and the intermediates that the step keeps in use.
         peak_bytes: The most that a run holds at any time in a segment.
         batch_bytes: One batch, which the configurations of a seed share.
@@ -27,6 +29,8 @@ class Cost(NamedTuple):
     """
 
     work: Work
+    steps: int
+    itemsize: int
     live_bytes: int
     peak_bytes: int
     batch_bytes: int

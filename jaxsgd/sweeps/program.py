@@ -211,6 +211,8 @@ class Program:
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_legs * self.record.nbytes
         return Cost(
             work=Work(products, elements, loss.largest),
+            steps=self.recipe.steps,
+            itemsize=max(x.dtype.itemsize for x in self.parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
             batch_bytes=batch_bytes if sampler else 0,

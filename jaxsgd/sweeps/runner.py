@@ -87,7 +87,9 @@ class _Round:
         self, plan: Plan, ledger: Ledger, writer: Writer | None, report: Callable[[int], Any]
     ) -> None:
         self._plan, self._books, self._writer, self._report = plan, ledger.books, writer, report
-        self._devices = max((group.engine.workers for group in plan.groups), key=len)
+        # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
+        engines = sorted((group.engine for group in plan.groups), key=lambda e: e.name == "xla")
+        self._devices = engines[-1].workers
         self._x64 = jax.enable_x64.value
         self._halt, self._lock = threading.Event(), threading.Lock()
         self._jobs: queue.SimpleQueue[Callable[[jax.Device], Any]] = queue.SimpleQueue()

@@ -71,7 +71,8 @@ class Sampler(NamedTuple):
         [[0, 1], [2, 3], [4, 0]]
         """
         rows = np.uint32(self.rows)
-        position = cursor[1] + lax.iota(jnp.uint32, steps * self.batch_size)
+        count = steps * self.batch_size
+        position = cursor[1] + lax.iota(jnp.uint32, count + -count % 16)  # Whole vectors.
         epoch, index = cursor[0] + lax.div(position, rows), lax.rem(position, rows)
         if self.mode != "fixed":
             seed = jnp.asarray(seed, jnp.uint32)
@@ -80,7 +81,7 @@ class Sampler(NamedTuple):
                 key = _mix(key + _mix(index))
             rounds = self.rows.bit_length() + _SPARE_ROUNDS
             _, index = lax.fori_loop(0, rounds, functools.partial(_swap, rows), (key, index))
-        return index.astype(jnp.int32).reshape(steps, self.batch_size)
+        return index[:count].astype(jnp.int32).reshape(steps, self.batch_size)
 
 
 def _swap(

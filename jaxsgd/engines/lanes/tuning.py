@@ -24,3 +24,16 @@ ALIGNMENT = 64
 
 # LLVM's code generation level. No IR passes run: the emitter folds, shares and hoists by itself.
 CODEGEN_LEVEL = 2
+
+# The layout of a block. Work is counted in operations on one register.
+# A tiny step waits on its own results, so a block several registers wide costs it little more.
+REGISTERS_WIDE = 4
+STEP_LATENCY = 200
+# Factors on the work: when lanes gather their own batches, and when a wide block leaves the cache.
+MIXED_SEEDS = 1.5
+SPILLED = 1.5
+L1_BYTES = 2**15
+
+# A tile has as many blocks as make this much work, so that Python's share is small.
+TILE_WORK = 2e9
+TILE_BYTES = 2**23

@@ -1,0 +1,140 @@
+"""The lane engine: lay the runs of a tile out over the lanes of compiled kernels."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsgd.engines import hardware
+from jaxsgd.engines.cost import Cost
+from jaxsgd.engines.interface import BY_RUN, Axes, Engine, Kernel, Stage, Tile, even_tile
+from jaxsgd.engines.lanes import host, kernel, tuning
+from jaxsgd.engines.lanes.normalize import Program, Unsupported, normalize
+
+
+class LaneEngine:
+    """Runs a stage as one native loop in which each SIMD lane is a run.
+
+    If a tile's configurations fill whole blocks, the lanes of a block share a seed, and with it
+    each batch. Otherwise the lanes mix seeds, and each gathers its own.
+
+    Args:
+        fallback: Runs a stage that the lane compiler does not support, such as a rare initializer.
+    """
+
+    name = "lanes"
+
+    def __init__(self, fallback: Engine) -> None:
+        self._fallback = fallback
+        self.workers = fallback.workers[:1] * hardware.cores()
+
+    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
+        lanes, shared = self.layout(cost, seeds, configs)
+        block_work = lanes * cost.steps * (cost.work.products + cost.work.elements)
+        most = min(tuning.TILE_WORK / block_work, tuning.TILE_BYTES / (lanes * cost.peak_bytes))
+        workers = len(self.workers)
+        if shared:
+            rows, blocks = even_tile(seeds, math.ceil(configs / lanes), int(most), workers)
+            return Tile(rows, blocks * lanes, lanes)
+        # So many seeds that their runs fill whole blocks, if there are that many.
+        unit = min(lanes // math.gcd(lanes, configs), seeds)
+        most = min(most * lanes, tuning.TILE_BYTES / max(cost.feed_bytes, 1))
+        units, _ = even_tile(math.ceil(seeds / unit), 1, int(most / (unit * configs)), workers)
+        return Tile(min(units * unit, seeds), configs, lanes)
+
+    def layout(self, cost: Cost, seeds: int, configs: int) -> tuple[int, bool]:
+        """The width of a block, and whether its lanes share a seed, that should finish first."""
+        native = host.vector_bytes() // cost.itemsize
+        widths = [w for w in kernel.WIDTHS if w <= native * tuning.REGISTERS_WIDE]
+
+        def time(choice: tuple[int, bool]) -> float:
+            lanes, shared = choice
+            per_seed = math.ceil(configs / lanes)
+            blocks = seeds * per_seed if shared else math.ceil(seeds * configs / lanes)
+            work = max(lanes / native, 1) * (cost.work.products + cost.work.elements)
+            work *= tuning.MIXED_SEEDS if cost.batch_bytes and not shared else 1
+            work *= (
+                tuning.SPILLED
+                if lanes > native and lanes * cost.live_bytes > tuning.L1_BYTES
+                else 1
+            )
+            return math.ceil(blocks / len(self.workers)) * (work + tuning.STEP_LATENCY)
+
+        # A tie goes to the narrower block, and to the shared seed.
+        choices = [(w, shared) for w in widths for shared in (True, False) if shared or configs % w]
+        return min(choices, key=time)
+
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+        try:
+            program = translate(stage, tile)
+        except Unsupported:
+            return self._fallback.compile(stage, tile, device)
+        key = self.name, id(program), tile.lanes
+        if key not in stage.compiled:
+            stage.compiled[key] = kernel.Kernel(program, tile.lanes)
+        return functools.partial(_call, stage.compiled[key], stage, _Blocks(stage, tile))
+
+    def place(self, array: Any, device: jax.Device) -> Any:
+        return np.asarray(array, order="C")
+
+
+def translate(stage: Stage, tile: Tile) -> Program:
+    """The lane compiler's program for a stage, or `Unsupported` with the reason."""
+    if not host.supported():
+        raise Unsupported("this operating system or processor")
+    varying = tuple(map(_Blocks(stage, tile).varies, stage.inputs))
+    if varying not in stage.compiled:
+        try:
+            stage.compiled[varying] = normalize(stage.jaxpr, varying)
+        except Unsupported as error:
+            stage.compiled[varying] = str(error)
+    if isinstance(known := stage.compiled[varying], str):
+        raise Unsupported(known)
+    return known
+
+
+class _Blocks:
+    """Where the runs of a tile go among the blocks and lanes of a kernel."""
+
+    def __init__(self, stage: Stage, tile: Tile) -> None:
+        # A stage that depends on the seed alone takes a block for each, and leaves the lanes idle.
+        self._by_seed = not any(axes.config for axes in stage.outputs)
+        self._mixed = not self._by_seed and tile.configs % tile.lanes > 0
+        self._tile, self._runs = tile, tile.seeds * tile.configs
+        places = np.minimum(np.arange(-self._runs % tile.lanes + self._runs), self._runs - 1)
+        self._places = places.reshape(-1, tile.lanes)
+
+    def varies(self, axes: Axes) -> bool:
+        return axes.config or (axes.seed and self._mixed)
+
+    def spread(self, array: Any, axes: Axes) -> np.ndarray:
+        array, tile = np.asarray(array), self._tile
+        if not (axes.seed or axes.config):
+            return array[None]
+        if axes == BY_RUN:
+            own = array.shape[2:]
+            if self._runs % tile.lanes:
+                return array.reshape(self._runs, *own)[self._places]
+            return array.reshape(len(self._places), tile.lanes, *own)
+        if self._by_seed:
+            return array if axes.seed else np.broadcast_to(array[0], (1, tile.lanes))
+        if axes.config:
+            return array[self._places % tile.configs]
+        if self._mixed:
+            return array[self._places // tile.configs]
+        return array if tile.configs == tile.lanes else array[self._places[:, 0] // tile.configs]
+
+    def gather(self, array: np.ndarray, axes: Axes) -> np.ndarray:
+        own, tile = array.shape[2:], self._tile
+        if not axes.config:
+            return array[:, 0] if axes.seed else array[0, 0, ...]
+        if self._runs % tile.lanes:
+            array = array.reshape(self._places.size, *own)[: self._runs]
+        return array.reshape(tile.seeds, tile.configs, *own)
+
+
+def _call(compiled: kernel.Kernel, stage: Stage, blocks: _Blocks, *arrays: Any) -> list[np.ndarray]:
+    results = compiled(*map(blocks.spread, arrays, stage.inputs))
+    return list(map(blocks.gather, results, stage.outputs))
