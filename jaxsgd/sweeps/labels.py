@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsgd.sweeps.ledger import Book, Ledger
+from jaxsgd.sweeps.ledger import STATUSES, Book, Ledger
+from jaxsgd.sweeps.matching import factorize, matching
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
-
-_ROUNDING = 2e-7  # A float32 round trip changes a value by less than this, relatively.
 
 
 class Table:
@@ -32,10 +31,32 @@ class Table:
         ]
         for values, book in zip(each, self._books, strict=True):
             values |= {"batch_size": book.batch_size} if book.batch_size else {}
-        names = dict.fromkeys(name for values in each for name in values)
-        names = dict.fromkeys([*(name for name in names if name != "batch_size"), *names])
+        found = dict.fromkeys(name for values in each for name in values)
+        names = sorted(found, key=lambda name: name == "batch_size")
         columns = {name: self._column(name, each) for name in names}
         return columns | {"steps": self.join(lambda book: np.full(len(book.pruned), book.steps))}
+
+    @functools.cached_property
+    def axes(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The columns that were made to vary: their values, and each configuration's among them."""
+        axes = {name: factorize(x) for name, x in self.columns.items() if name != "steps"}
+        return {name: axis for name, axis in axes.items() if len(axis[0]) > 1}
+
+    def by_space(self) -> dict[str, "Table"]:
+        spaces: dict[str, list[Book]] = {}
+        for book in self._books:
+            spaces.setdefault(book.space, []).append(book)
+        return {name: Table(Ledger(self._seeds, books)) for name, books in spaces.items()}
+
+    def show_statuses(self) -> str:
+        counts = np.bincount(self.join(Book.status_codes).ravel(), minlength=len(STATUSES))
+        return ", ".join(f"{n:,} {status}" for n, status in zip(counts, STATUSES, strict=True) if n)
+
+    def nothing_finished(self, metric: str) -> ValueError:
+        return ValueError(
+            f"no configuration has a finite {metric} on every seed ({self.show_statuses()}). If "
+            "runs diverged, try smaller learning rates."
+        )
 
     def find(self, config: int) -> tuple[Book, int]:
         """The book of a configuration, and its row there."""
@@ -78,9 +99,9 @@ class Table:
         configs, seeds = np.ones(len(self.configs), bool), np.ones(len(self._seeds), bool)
         for name, value in wanted.items():
             if name == "seed":
-                seeds = _matching(name, self._seeds, value)
+                seeds = matching(name, self._seeds, value)
             elif name in columns:
-                configs &= _matching(name, columns[name], value)
+                configs &= matching(name, columns[name], value)
             else:
                 raise KeyError(f"cannot select by {name!r}; choose from {['seed', *columns]}.")
         if not configs.any():
@@ -124,31 +145,6 @@ class Table:
         joined = np.full(shape, np.nan, np.result_type(*parts))
         for rows, book, part in zip(self._rows, self._books, parts, strict=True):
             places = np.searchsorted(steps, book.records)
-            joined[np.ix_(rows, np.arange(shape[1]), places, *map(np.arange, part.shape[3:]))] = (
-                part
-            )
+            index = np.ix_(rows, np.arange(shape[1]), places, *map(np.arange, part.shape[3:]))
+            joined[index] = part
         return joined
-
-
-def _matching(name: str, column: np.ndarray, wanted: Any) -> np.ndarray:
-    if isinstance(wanted, slice):
-        low = -np.inf if wanted.start is None else wanted.start - _ROUNDING * abs(wanted.start)
-        high = np.inf if wanted.stop is None else wanted.stop + _ROUNDING * abs(wanted.stop)
-        found = (low <= column) & (column <= high)
-    elif hasattr(wanted, "__array__") and not isinstance(wanted, type):
-        values = np.asarray(wanted).tolist()
-        return _matching(name, column, values)
-    elif isinstance(wanted, list | range) or (type(wanted) is tuple and column.dtype != object):
-        found = np.any([_matching(name, column, value) for value in wanted], axis=0)
-    elif column.dtype == object:
-        found = np.array([value is wanted or value == wanted for value in column])
-    elif wanted is None and column.dtype == float:
-        found = np.isnan(column)
-    else:
-        found = column == wanted
-        if not found.any() and column.dtype == float and isinstance(wanted, float):
-            found = np.isclose(column, wanted, rtol=_ROUNDING, atol=0)
-    if not found.any():
-        known = list(dict.fromkeys(map(repr, column[:1000].tolist())))
-        raise KeyError(f"{name} is never {wanted!r}. Its values include {', '.join(known[:20])}.")
-    return found

@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxsgd.sweeps import labels
+from jaxsgd.sweeps import contest, labels, pivots
+from jaxsgd.sweeps.comparison import Comparison
+from jaxsgd.sweeps.intervals import deviation
 from jaxsgd.sweeps.ledger import STATUSES, Book, Ledger
+from jaxsgd.sweeps.markup import html_page
+from jaxsgd.sweeps.scores import DIVERGED, OK, Criterion, lowest, seed_mean
 from jaxsgd.sweeps.store.writer import save
 from jaxsgd.training.data import PyTree
 from jaxsgd.training.metrics import direction, require_metric
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
+_HTML_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,22 +114,68 @@ class Result:
             mode: `"min"` or `"max"`, if the metric's name does not say.
             at: Score the `"last"` record, or the `"best"` one.
         """
-        return self._table.label(self._scores(metric, mode, at), metric)
+        criterion = self._criterion(metric, mode, at)
+        return self._table.label(criterion.sign * self._table.join(criterion.costs), metric)
 
     def best(self, metric: str, *, mode: str | None = None, at: str = "last") -> Winner:
         """The configuration with the best mean score, among those whose seeds all finished well."""
-        means = self._scores(metric, mode, at).mean(axis=1)
-        if not np.isfinite(means).any():
-            raise ValueError(
-                f"no configuration has a finite {metric} on every seed ({self._counts()}). If runs "
-                "diverged, try smaller learning rates."
-            )
-        place = int(
-            np.argmin(np.where(np.isfinite(means), direction(metric, mode) * means, np.inf))
-        )
+        criterion = self._criterion(metric, mode, at)
+        costs = self._mean_costs(criterion)
+        if (place := lowest(costs)) is None:
+            raise self._table.nothing_finished(metric)
         config = int(self.configs[place])
-        space = self._table.find(config)[0].space
-        return Winner(config, space, self.hyperparams(config), float(means[place]))
+        book, row = self._table.find(config)
+        return Winner(config, book.space, book.points.at(row), criterion.sign * float(costs[place]))
+
+    def compare(
+        self,
+        metric: str,
+        *,
+        report: str | None = None,
+        level: float = 0.95,
+        mode: str | None = None,
+        report_mode: str | None = None,
+        at: str = "last",
+    ) -> Comparison:
+        """Tune each optimizer on `metric`, and say whether one of them is better than the rest.
+
+        Seeds are paired. The intervals allow for the number of optimizers and for the luck of
+        tuning, so a larger grid does not buy a win.
+
+        Args:
+            report: The metric to compare the tuned optimizers on, if it is not `metric`.
+            level: The confidence with which the intervals of all the gaps hold together.
+            mode, report_mode: `"min"` or `"max"`, if the metric's name does not say.
+            at: Score the `"last"` record, or the one at which `metric` was `"best"`.
+        """
+        tuning = reported = self._criterion(metric, mode, at)
+        if report not in (None, metric):
+            reported = self._criterion(str(report), report_mode, at)._replace(judge=tuning)
+        elif report_mode is not None:
+            raise ValueError("report_mode is for a report that differs from the metric. Use mode.")
+        return contest.compare(self._table, tuning, reported, level)
+
+    def pivot(
+        self,
+        metric: str,
+        rows: str | None = None,
+        columns: str | None = None,
+        *,
+        tune: bool = False,
+        mode: str | None = None,
+        at: str = "last",
+    ) -> "xr.DataArray":
+        """The mean score over seeds, on two sorted axes.
+
+        A cell with a diverged seed is the worst infinity. One that is empty or unfinished is NaN.
+
+        Args:
+            rows, columns: Hyperparameters, or `"optimizer"`. Not needed if exactly two vary.
+            tune: If further axes vary, give the best of each cell instead of an error.
+        """
+        criterion = self._criterion(metric, mode, at)
+        costs = pivots.pivot(self._table, self._mean_costs(criterion), rows, columns, tune)
+        return (criterion.sign * costs).rename(metric)
 
     def summary(self, metric: str | None = None, *, mode: str | None = None) -> "pd.DataFrame":
         """A row for each configuration: its values, its runs by status, and its last records.
@@ -133,29 +183,25 @@ class Result:
         Each metric is a mean over all seeds, with its standard deviation. One diverged seed makes
         that mean the worst there is. Given a `metric`, the rows are ranked by it, best first.
         """
-        import pandas as pd
-
-        codes = self._table.join(Book.status_codes)
-        columns = dict(self._table.columns)
+        ranking = None if metric is None else self._criterion(metric, mode)
+        codes, columns = self._table.join(Book.status_codes), {}
         for code, status in enumerate(STATUSES.tolist()):
-            if code < 2 or (codes == code).any():
+            if code in (OK, DIVERGED) or (codes == code).any():
                 columns[status] = (codes == code).sum(axis=1)
         for name in self.metrics:
-            values = self._values(name, "last", _worst(name, mode if name == metric else None))
-            with np.errstate(invalid="ignore"):
-                columns[name] = values.mean(axis=1)
-                if len(self.seeds) > 1:
-                    columns[f"{name}_std"] = values.std(axis=1, ddof=1)
-        frame = pd.DataFrame(columns, index=pd.Index(self.configs, name="config"))
-        if metric is None:
+            sign = ranking.sign if ranking and name == metric else _known_direction(name)
+            costs = self._table.join(Criterion(name, sign or 1).costs)
+            means = seed_mean(costs)
+            # With no direction there is no worst value.
+            columns[name] = sign * means if sign else np.where(np.isinf(means), np.nan, means)
+            if len(self.seeds) > 1:
+                columns[f"{name}_std"] = deviation(costs)
+        frame = self._table.frame(columns)
+        if ranking is None:
             return frame
-        costs = direction(metric, mode) * self._scores(metric, mode, "last").mean(axis=1)
-        # Unfinished configurations come after the finished ones, and diverged ones come last.
-        return frame.iloc[
-            np.lexsort(
-                (np.nan_to_num(costs, nan=np.finfo(float).max, posinf=np.inf), columns["diverged"])
-            )
-        ]
+        means = ranking.sign * columns[ranking.metric]
+        # Finished configurations, then unfinished ones, then those that failed.
+        return frame.iloc[np.lexsort((means, columns["diverged"], np.isinf(means)))]
 
     def steps_to(self, metric: str, target: float, *, mode: str | None = None) -> "xr.DataArray":
         """The first recorded step at which a run is as good as `target`, over `(config, seed)`.
@@ -163,19 +209,11 @@ class Result:
         "Never" is infinity, which no mean drops. A run that diverged never reached the target,
         whatever it passed on the way. A pending run has NaN.
         """
-        require_metric(metric, self.metrics)
-        sign, target = direction(metric, mode), float(target)
+        criterion = self._criterion(metric, mode)
         if not np.isfinite(target):
             raise ValueError(f"target must be a finite number, got {target}.")
-
-        def first(book: Book) -> np.ndarray:
-            values, codes = book.metrics()[metric].real, book.status_codes()
-            hits = np.isfinite(values) & (sign * values <= sign * target)
-            never = (codes == DIVERGED) | ~hits.any(axis=-1)
-            steps = book.records[hits.argmax(axis=-1)]
-            return np.select([codes == PENDING, never], [np.nan, np.inf], steps)
-
-        return self._table.label(self._table.join(first), f"steps_to_{metric}")
+        steps = self._table.join(lambda book: criterion.first_step(book, float(target)))
+        return self._table.label(steps, f"steps_to_{metric}")
 
     def steps_summary(
         self, metric: str, target: float, *, mode: str | None = None
@@ -205,10 +243,15 @@ class Result:
     def __repr__(self) -> str:
         return "\n".join(self._headlines())
 
+    def _repr_html_(self) -> str:
+        metric = "val_loss" if "val_loss" in self.metrics else "train_loss"
+        table = self.summary(metric).head(_HTML_ROWS)
+        return html_page(self._headlines(), table, [f"The best {len(table)} by {metric}."])
+
     def _headlines(self) -> list[str]:
         lines = [
             f"Result: {len(self.configs):,} configurations x {len(self.seeds):,} seeds "
-            f"({self._counts()})",
+            f"({self._table.show_statuses()})",
             f"  metrics: {', '.join(self.metrics)}",
         ]
         for space in self.optimizers:
@@ -222,28 +265,14 @@ class Result:
             )
         return lines
 
-    def _counts(self) -> str:
-        counts = np.bincount(self._table.join(Book.status_codes).ravel(), minlength=len(STATUSES))
-        return ", ".join(f"{n:,} {status}" for n, status in zip(counts, STATUSES, strict=True) if n)
-
-    def _scores(self, metric: str, mode: str | None, at: str) -> np.ndarray:
+    def _criterion(self, metric: str, mode: str | None, at: str = "last") -> Criterion:
         require_metric(metric, self.metrics)
         if at not in ("last", "best"):
             raise ValueError(f'at must be "last" or "best", got {at!r}.')
-        return self._values(metric, at, direction(metric, mode) * np.inf)
+        return Criterion(metric, direction(metric, mode), at)
 
-    def _values(self, metric: str, at: str, worst: float) -> np.ndarray:
-        def values(book: Book) -> np.ndarray:
-            records, codes = book.metrics()[metric].real, book.status_codes()
-            extreme = np.fmin if worst > 0 else np.fmax
-            score = (records[..., -1] if at == "last" else extreme.reduce(records, -1)).astype(
-                float
-            )
-            return np.select(
-                [codes > 1, (codes == 1) | ~np.isfinite(score)], [np.nan, worst], score
-            )
-
-        return self._table.join(values)
+    def _mean_costs(self, criterion: Criterion) -> np.ndarray:
+        return seed_mean(self._table.join(criterion.costs))
 
     def _model(self, part: str, config: int, seed: int, best: bool) -> PyTree:
         book, row = self._table.find(config)
@@ -268,8 +297,8 @@ def _to_jax(array: np.ndarray) -> Any:
     return jax.device_put(copy) if jax.dtypes.canonicalize_dtype(copy.dtype) == copy.dtype else copy
 
 
-def _worst(metric: str, mode: str | None) -> float:
+def _known_direction(metric: str) -> int | None:
     try:
-        return direction(metric, mode) * np.inf
+        return direction(metric)
     except ValueError:
-        return np.nan
+        return None

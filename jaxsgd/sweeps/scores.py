@@ -1,0 +1,53 @@
+"""One number for each run of a book, such that a run that went wrong can neither win nor hide."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsgd.sweeps.ledger import STATUSES, Book
+
+OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
+
+
+class Criterion(NamedTuple):
+    """A metric at its `"last"` or `"best"` record. `sign` turns it into a cost.
+
+    With a `judge`, the best record is the judge's, so that a test metric never picks its own.
+    """
+
+    metric: str
+    sign: int
+    at: str = "last"
+    judge: "Criterion | None" = None
+
+    def costs(self, book: Book) -> np.ndarray:
+        """Lower is better. A run that failed costs infinity, and an unfinished one NaN."""
+        records, codes = book.metrics()[self.metric].real, book.status_codes()
+        if self.at == "last":
+            values = records[..., -1]
+        else:
+            judge = self.judge or self
+            judged = judge.sign * book.metrics()[judge.metric].real
+            best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
+            values = np.take_along_axis(records, best, axis=-1)[..., 0]
+        unfinished = (codes == PRUNED) | (codes == PENDING)
+        failed = (codes == DIVERGED) | ~np.isfinite(values)
+        return np.select([unfinished, failed], [np.nan, np.inf], self.sign * values.astype(float))
+
+    def first_step(self, book: Book, target: float) -> np.ndarray:
+        """The first step at which the metric is as good as `target`, or infinity."""
+        values, codes = book.metrics()[self.metric].real, book.status_codes()
+        hits = np.isfinite(values) & (self.sign * values <= self.sign * target)
+        never = (codes == DIVERGED) | ~hits.any(axis=-1)
+        return np.select([codes == PENDING, never], [np.nan, np.inf], book.records[hits.argmax(-1)])
+
+
+def seed_mean(costs: np.ndarray) -> np.ndarray:
+    """The mean over seeds. One failed run decides it, even beside runs that are unfinished."""
+    return np.where(np.isinf(costs).any(axis=1), np.inf, costs.mean(axis=1))
+
+
+def lowest(costs: np.ndarray) -> int | None:
+    """The place of the lowest finite cost, the first among ties; `None` if there is none."""
+    finite = np.isfinite(costs)
+    return int(np.argmin(np.where(finite, costs, np.inf))) if finite.any() else None
