@@ -1,6 +1,6 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
-from jaxsgd import schedules
+from jaxsgd import diagnostics, problems, schedules, theory
 from jaxsgd.optimizers import (
     adagrad,
     adam,
@@ -14,18 +14,21 @@ from jaxsgd.optimizers import (
     rmsprop,
     sgd,
 )
+from jaxsgd.sweeps.comparison import Comparison
 from jaxsgd.sweeps.halving import Halving
 from jaxsgd.sweeps.planner import Plan
 from jaxsgd.sweeps.result import Result
 from jaxsgd.sweeps.spaces import Space, choice, grid, log_uniform, points, sample, uniform
 from jaxsgd.sweeps.store.files import StoreError
 from jaxsgd.sweeps.sweep import Interrupted, load, plan, sweep
+from jaxsgd.training import probes
 from jaxsgd.training.monitors import Stop
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import with_eval_params
 from jaxsgd.training.train import OutOfData, Run, resume, train
 
 __all__ = [
+    "Comparison",
     "Halving",
     "Interrupted",
     "OutOfData",
@@ -42,6 +45,7 @@ __all__ = [
     "choice",
     "current_learning_rate",
     "decay_mask",
+    "diagnostics",
     "grid",
     "load",
     "log_uniform",
@@ -51,12 +55,15 @@ __all__ = [
     "per_leaf",
     "plan",
     "points",
+    "probes",
+    "problems",
     "resume",
     "rmsprop",
     "sample",
     "schedules",
     "sgd",
     "sweep",
+    "theory",
     "train",
     "uniform",
     "with_eval_params",

@@ -1,0 +1,32 @@
+"""The losses and metrics of the ready-made models, as means over a batch."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """From one logit per row for two classes, or from one per row and class."""
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    if logits.ndim == 1:
+        return optax.sigmoid_binary_cross_entropy(logits, labels).mean()
+    # A mask, because the gradient of a gather is a scatter, which vectorizes poorly over runs.
+    is_label = labels[:, None] == jax.lax.broadcasted_iota(labels.dtype, logits.shape, 1)
+    return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum(axis=1).mean()
+
+
+def decide(logits: jax.Array) -> jax.Array:
+    """The index of the likeliest class."""
+    return (logits > 0).astype(jnp.int32) if logits.ndim == 1 else logits.argmax(axis=1)
+
+
+def classification_metrics(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+    loss = cross_entropy(logits, labels)
+    return {"loss": loss, "accuracy": jnp.mean(decide(logits) == labels, dtype=loss.dtype)}
+
+
+def regression_metrics(predictions: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+    return {
+        "loss": optax.l2_loss(predictions, targets).mean(),
+        "mae": jnp.abs(predictions - targets).mean(),
+    }

@@ -1,0 +1,234 @@
+"""Linear models and a multilayer perceptron over the user's own arrays."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxsgd.problems import networks
+from jaxsgd.problems.inputs import as_labels, as_targets, encode, find_classes
+from jaxsgd.problems.losses import classification_metrics, cross_entropy, decide, regression_metrics
+from jaxsgd.problems.networks import Function, dense, forward, penalize
+from jaxsgd.problems.preparation import Rows, Scaler, prepare
+from jaxsgd.training.data import PyTree
+from jaxsgd.training.problem import Problem
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Supervised(Problem):
+    """A `Problem` that also remembers how to read new rows.
+
+    What it adds stays on the host: a JAX transformation sees a plain `Problem`, so problems with
+    the same shapes share their compiled programs.
+
+    Attributes:
+        scaler: Maps raw features to the model's inputs.
+        classes: The labels in the order of the model's outputs, or `None` for a regression.
+        activation: The hidden layers' activation, unless another is bound.
+    """
+
+    scaler: Scaler
+    classes: np.ndarray | None = None
+    activation: Function = "relu"
+
+    def predict(self, params: PyTree, x: Any) -> np.ndarray:
+        """The label or the target of each row of raw features."""
+        outputs = self._outputs(params, x)
+        return np.asarray(outputs) if self.classes is None else self.classes[decide(outputs)]
+
+    def probabilities(self, params: PyTree, x: Any) -> np.ndarray:
+        """For each row of raw features, the probability of each of `classes`."""
+        if self.classes is None:
+            raise TypeError("a regression has no class probabilities. Call predict instead.")
+        logits = self._outputs(params, x)
+        if logits.ndim == 1:
+            logits = jnp.stack([jnp.zeros_like(logits), logits], axis=1)
+        return np.asarray(jax.nn.softmax(logits))
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Any:
+        return Problem.tree_unflatten(static, children)
+
+    def _outputs(self, params: PyTree, x: Any) -> jax.Array:
+        activation = self.hyperparams.get("activation", self.activation)
+        return forward(params, jnp.asarray(self.scaler(x)), activation)
+
+
+def linear_regression(
+    x: Any,
+    y: Any,
+    *,
+    validation: Any = 0.2,
+    scaling: str | None = "standard",
+    init: Function = "xavier",
+    l2: float = 0.0,
+    seed: int = 0,
+) -> Supervised:
+    """Least squares for one target or several: the loss is half the mean squared error.
+
+    It records `val_loss` and `val_mae`. Targets are not scaled. The options and the parameters are
+    those of `logistic_regression`.
+
+    >>> import jaxsgd as sg
+    >>> problem = linear_regression([0, 1, 2, 3], [1, 3, 5, 7], validation=0)
+    >>> run = sg.train(problem, sg.sgd(0.5), steps=50)
+    >>> problem.predict(run.params, [10]).round(2).tolist()
+    [21.0]
+    """
+    _check(init, l2)
+    data, sets, scaler = prepare(
+        x, y, as_targets, validation=validation, scaling=scaling, seed=seed
+    )
+
+    def loss(params: PyTree, batch: Any, l2: Any = l2) -> jax.Array:
+        return penalize(optax.l2_loss(forward(params, batch[0]), batch[1]).mean(), params, l2)
+
+    def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
+        return regression_metrics(forward(params, batch[0]), batch[1])
+
+    initialize = _linear(len(scaler.shift), data[1].shape[1:], init)
+    return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler)
+
+
+def logistic_regression(
+    x: Any,
+    y: Any,
+    *,
+    validation: Any = 0.2,
+    scaling: str | None = "standard",
+    init: Function = "xavier",
+    l2: float = 0.0,
+    classes: Any = None,
+    seed: int = 0,
+) -> Supervised:
+    """Logistic regression for two classes, and softmax regression for more.
+
+    It records `val_loss` and `val_accuracy`. The parameters are `{"w": ..., "b": ...}`, and a sweep
+    can vary `l2` and `init_scale`.
+
+    Args:
+        x: Features, one row per example. Further axes are flattened.
+        y: One label per row: whole numbers, booleans or text.
+        validation: The fraction of each class to hold out, a pair `(x_val, y_val)`, or 0.
+        scaling: `"standard"`, `"minmax"` or `None`. It is fitted on the training rows.
+        init: `"xavier"`, `"he"`, `"zeros"` or a function from `jax.nn.initializers`.
+        l2: Adds `l2 / 2` times the squared weights to the training loss, but not to `val_loss`.
+        classes: The labels in order, or their number if they count from 0. Any other label is then
+            an error. By default they are the distinct values of `y`, sorted.
+        seed: Decides which rows are held out.
+
+    >>> import jaxsgd as sg
+    >>> problem = logistic_regression([1, 2, 8, 9], ["fail", "fail", "pass", "pass"], validation=0)
+    >>> run = sg.train(problem, sg.sgd(0.5), steps=50)
+    >>> problem.predict(run.params, [3, 7]).tolist()
+    ['fail', 'pass']
+    """
+    _check(init, l2)
+    classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
+
+    def loss(params: PyTree, batch: Any, l2: Any = l2) -> jax.Array:
+        return penalize(cross_entropy(forward(params, batch[0]), batch[1]), params, l2)
+
+    def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
+        return classification_metrics(forward(params, batch[0]), batch[1])
+
+    initialize = _linear(len(scaler.shift), _logits(classes), init)
+    return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler, classes=classes)
+
+
+def mlp_classifier(
+    x: Any,
+    y: Any,
+    *,
+    hidden: int | Sequence[int] = (64,),
+    activation: Function = "relu",
+    validation: Any = 0.2,
+    scaling: str | None = "standard",
+    init: Function = "he",
+    l2: float = 0.0,
+    classes: Any = None,
+    seed: int = 0,
+) -> Supervised:
+    """A multilayer perceptron with a cross-entropy loss.
+
+    The parameters are a list of layers `{"w": ..., "b": ...}`. A sweep can vary `hidden`,
+    `activation`, `l2` and `init_scale`. The other options are those of `logistic_regression`.
+
+    Args:
+        hidden: The width of each hidden layer.
+        activation: `"relu"`, `"tanh"`, `"sigmoid"`, `"gelu"`, `"silu"` or a function.
+
+    >>> import jaxsgd as sg
+    >>> corners = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    >>> problem = mlp_classifier(corners, [0, 1, 1, 0], hidden=16, validation=0)
+    >>> run = sg.train(problem, sg.adam(0.05), steps=100)
+    >>> problem.predict(run.params, corners).tolist()
+    [0, 1, 1, 0]
+    """
+    _check(init, l2)
+    networks.choose("activation", activation, networks.ACTIVATIONS)
+    hidden = networks.as_widths(hidden)
+    classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
+    features, logits = len(scaler.shift), _logits(classes)
+
+    def initialize(key: jax.Array, hidden: Any = hidden, init_scale: Any = 1.0) -> PyTree:
+        widths = networks.as_widths(hidden)
+        inputs, outputs = [features, *widths], [*((width,) for width in widths), logits]
+        layers = zip(jax.random.split(key, len(inputs)), inputs, outputs, strict=True)
+        return [dense(*layer, init, init_scale) for layer in layers]
+
+    def loss(params: PyTree, batch: Any, activation: Any = activation, l2: Any = l2) -> jax.Array:
+        return penalize(cross_entropy(forward(params, batch[0], activation), batch[1]), params, l2)
+
+    def evaluate(params: PyTree, batch: Any, activation: Any = activation) -> dict[str, jax.Array]:
+        return classification_metrics(forward(params, batch[0], activation), batch[1])
+
+    return Supervised(
+        initialize,
+        loss,
+        data,
+        sets,
+        evaluate,
+        scaler=scaler,
+        classes=classes,
+        activation=activation,
+    )
+
+
+def _linear(features: int, outputs: tuple[int, ...], init: Function) -> Any:
+    def initialize(key: jax.Array, init_scale: Any = 1.0) -> PyTree:
+        return dense(key, features, outputs, init, init_scale)
+
+    return initialize
+
+
+def _classify(
+    x: Any, y: Any, classes: Any, validation: Any, scaling: str | None, seed: int
+) -> tuple[np.ndarray, Rows, dict[str, Rows], Scaler]:
+    y = as_labels(y, "y")
+    classes = find_classes(y, classes)
+
+    def read(labels: Any, name: str) -> np.ndarray:
+        return encode(as_labels(labels, name), classes, name)
+
+    return classes, *prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
+
+
+def _logits(classes: np.ndarray) -> tuple[int, ...]:
+    return () if len(classes) == 2 else (len(classes),)
+
+
+def _check(init: Function, l2: Any) -> None:
+    networks.choose("init", init, networks.INITIALIZERS)
+    if not (isinstance(l2, numbers.Real) and 0 <= float(l2) < math.inf):
+        raise ValueError(
+            f"l2 must be one number of 0 or more, got {l2!r}. To vary it, make it an axis of a "
+            "sweep or call problem.bind(l2=...)."
+        )
