@@ -1,0 +1,103 @@
+"""The mean and variance of per-example gradients, as a pure function in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsgd.training.data import PyTree, count_rows
+from jaxsgd.training.precision import widen
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.trees import even_size, mean_over_rows
+
+_CHUNK_ELEMENTS = 2**22  # Gradient entries held at once: 16 MB in float32.
+_CHUNK_ROWS = 1024
+
+
+class Moments(NamedTuple):
+    """The mean of `size` gradients, and each leaf's mean squared distance from it."""
+
+    mean: PyTree
+    variances: PyTree
+    size: int
+
+    @property
+    def variance(self) -> jax.Array:
+        """tr Σ, if the gradients are the whole population."""
+        return optax.tree.sum(self.variances)
+
+    @property
+    def squared_norm(self) -> jax.Array:
+        """‖∇R‖², if the gradients are the whole population."""
+        return optax.tree.sum(jax.tree.map(_squared_norm, self.mean))
+
+    def estimates(self) -> tuple[jax.Array, jax.Array]:
+        """Unbiased estimates of tr Σ and ‖∇R‖², if the gradients are independent draws.
+
+        The second can be negative where noise hides the gradient. One draw gives NaN.
+        """
+        variance = self.variance * (self.size / (self.size - 1) if self.size > 1 else jnp.nan)
+        return variance, self.squared_norm - variance / self.size
+
+
+def batch_gradient(
+    problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
+) -> PyTree:
+    """The gradient of a batch's loss, in float32 or wider. The state is held fixed."""
+    grads = jax.grad(lambda params: problem.objective(params, state, batch, key)[0])(params)
+    return widen(optax.tree.conj(grads))
+
+
+def example_moments(
+    problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
+) -> Moments:
+    """The moments of the gradients of a batch's rows. Each row has a key of its own.
+
+    >>> problem = Problem(lambda key: 0.0, lambda p, x: jnp.mean((p - x) ** 2) / 2, [1.0, 3.0])
+    >>> found = example_moments(problem, 0.0, None, problem.data, jax.random.key(0))
+    >>> float(found.mean), float(found.variance)
+    (-2.0, 1.0)
+    """
+
+    def gradient(item: tuple[PyTree, jax.Array]) -> PyTree:
+        row, index = item
+        alone = jax.tree.map(lambda leaf: leaf[None], row)
+        return batch_gradient(problem, params, state, alone, jax.random.fold_in(key, index))
+
+    return moments(gradient, (batch, jnp.arange(count_rows(batch))), chunk_size(params))
+
+
+def moments(function: Callable[[PyTree], PyTree], items: PyTree, most: int) -> Moments:
+    """The moments of `function` over the rows of `items`, with at most `most` results at once."""
+    count = count_rows(items)
+    size, function = even_size(count, most), jax.jit(jax.vmap(function))
+    # Squares are taken about the first chunk's mean. About zero, they would cancel when the noise
+    # is small beside the gradient.
+    first = function(jax.tree.map(lambda leaf: leaf[:size], items))
+    shift = jax.tree.map(lambda leaf: leaf.mean(axis=0), first)
+
+    def about_shift(values: PyTree) -> tuple[PyTree, PyTree]:
+        offsets = jax.tree.map(lambda leaf, centre: leaf - centre[None], values, shift)
+        return (
+            jax.tree.map(lambda leaf: leaf.mean(axis=0), offsets),
+            jax.tree.map(lambda leaf: _squared_norm(leaf) / len(leaf), offsets),
+        )
+
+    def part(state: None, chunk: PyTree, _: Any) -> tuple[PyTree, None]:
+        return about_shift(function(chunk)), state
+
+    whole = size == count
+    offset, squares = about_shift(first) if whole else mean_over_rows(part, None, items, size)[0]
+    variances = jax.tree.map(lambda s, o: jnp.maximum(s - _squared_norm(o), 0), squares, offset)
+    return Moments(optax.tree.add(shift, offset), variances, count)
+
+
+def chunk_size(params: PyTree, batch_size: int = 1) -> int:
+    """How many gradients, each of `batch_size` rows, to compute at once."""
+    return max(1, min(_CHUNK_ELEMENTS // optax.tree.size(params), _CHUNK_ROWS // batch_size))
+
+
+def _squared_norm(leaf: jax.Array) -> jax.Array:
+    return jnp.sum((leaf * leaf.conj()).real)
