@@ -35,7 +35,13 @@ class Layout(NamedTuple):
         for (path, leaf), array in zip(paths, to_plain(tree), strict=True):
             key_type = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
             leaves.append(
-                Leaf(jax.tree_util.keystr(path), path, array.shape, array.dtype, key_type)
+                Leaf(
+                    jax.tree_util.keystr(path),
+                    tuple(map(_key, path)),
+                    array.shape,
+                    array.dtype,
+                    key_type,
+                )
             )
         return cls(structure, tuple(leaves))
 
@@ -60,6 +66,13 @@ def to_plain(tree: PyTree) -> list[Any]:
         return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
     return list(map(plain, jax.tree.leaves(tree)))
+
+
+def _key(entry: Any) -> Any:
+    """The dict key, attribute name or index that an entry of a path stands for."""
+    return next(
+        (getattr(entry, x) for x in ("key", "name", "idx") if hasattr(entry, x)), str(entry)
+    )
 
 
 def _is_key(leaf: Any) -> bool:

@@ -94,6 +94,12 @@ def resolve(
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype}.")
     if not isinstance(stop, Stop | None):
         raise TypeError(f'stop must be like jaxsgd.Stop("val_loss", patience=5), got {stop!r}.')
+    if sharding is not None:
+        if not isinstance(sharding, jax.NamedSharding):
+            raise TypeError(f"sharding must be a jax.NamedSharding, got {sharding!r}.")
+        # Under automatic axes the compiler splits the loss, which then needs no annotations.
+        automatic = (jax.sharding.AxisType.Auto,) * len(sharding.mesh.axis_names)
+        sharding = sharding.update(mesh=sharding.mesh.update(axis_types=automatic))
     watched = (keep_best,) if isinstance(keep_best, str) else keep_best
     settings = Settings(
         record_every=record_every,

@@ -22,7 +22,7 @@ from jaxsgd.training.rollout import rollout
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 from jaxsgd.training.settings import Settings, as_count, count_steps, resolve
 from jaxsgd.training.step import Carry, Trial, begin
-from jaxsgd.training.timeline import record_steps
+from jaxsgd.training.timeline import EqualLegs, record_steps
 
 
 @jax.tree_util.register_dataclass
@@ -153,7 +153,9 @@ def resume(
 class _Stages:
     """The compiled parts of a run. Each takes the seed and the arrays of the trial first."""
 
-    def __init__(self, structure: Any, static: list[Any], settings: Settings) -> None:
+    def __init__(
+        self, structure: Any, static: list[Any], settings: Settings, has_loader: bool
+    ) -> None:
         def stage(function: Callable[..., Any], *static_argnums: int) -> Callable[..., Any]:
             def call(arrays: list[Any], seed: Any, *args: Any) -> Any:
                 leaves = (s if a is None else a for a, s in zip(arrays, static, strict=True))
@@ -163,7 +165,11 @@ class _Stages:
             return jax.jit(call, static_argnums=[2 + index for index in static_argnums])
 
         def start(trial: Trial) -> Carry:
-            return begin(trial, *trial.problem.initialize(stream_key(trial.seed, Stream.INIT)))
+            carry = begin(trial, *trial.problem.initialize(stream_key(trial.seed, Stream.INIT)))
+            if not has_loader:  # Trace the user's other functions, to fail before compiling.
+                rows = settings.sampler and jnp.zeros((1, settings.sampler.batch_size), jnp.int32)
+                jax.eval_shape(lambda: advance(trial, carry, rows, EqualLegs(1, 1, True)))
+            return carry
 
         def segment(trial: Trial, carry: Carry, feed: Any, legs: Any, room: int) -> Any:
             if settings.sampler:
@@ -191,7 +197,7 @@ def _train(
     leaves, structure = jax.tree.flatten((problem, optimizer))
     arrays = [leaf if is_traced(leaf) or isinstance(leaf, jax.Array) else None for leaf in leaves]
     static = [leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)]
-    source = structure, static, settings
+    source = structure, static, settings, loader is not None
     start = past.steps if past else 0
     records = record_steps(start, stop, settings.record_every)
 

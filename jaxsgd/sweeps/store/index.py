@@ -111,7 +111,7 @@ def write_index(folder: pathlib.Path, index: Index) -> None:
             path.unlink()
 
 
-def read_index(folder: pathlib.Path) -> Index:
+def read_manifest(folder: pathlib.Path) -> dict[str, Any]:
     with reading(folder / MANIFEST, _RESTORE) as file:
         manifest = json.load(file)
         if "jaxsgd_store" not in manifest:
@@ -123,6 +123,11 @@ def read_index(folder: pathlib.Path) -> Index:
             )
         if manifest.pop("checksum") != _checksum(manifest):
             raise ValueError("its checksum does not match")
+    return manifest
+
+
+def read_index(folder: pathlib.Path) -> Index:
+    manifest = read_manifest(folder)
     with (
         reading(folder / pathlib.Path(manifest["index"]).name, _RESTORE) as file,
         np.load(file) as tables,
@@ -174,31 +179,25 @@ def _skeleton(structure: Any, leaves: Sequence[Leaf], depth: int = 0) -> Any:
     (kind, keys), children, start = structure.node_data(), [], 0
     for place, child in enumerate(structure.children()):
         own = leaves[start : (start := start + child.num_leaves)]
-        name = keys[place] if kind is dict else own and _key(own[0].path[depth])
+        name = keys[place] if kind is dict else own and own[0].path[depth]
         children.append([_to_json(name), _skeleton(child, own, depth + 1)])
     if kind in (list, tuple):
         return {kind.__name__: [child for _, child in children]}
     return {"dict": [pair for pair in children if pair[0] != []]}
 
 
-def _key(entry: Any) -> Any:
-    return next(
-        (getattr(entry, x) for x in ("key", "name", "idx") if hasattr(entry, x)), str(entry)
-    )
-
-
 def _layout(skeleton: Any) -> Layout:
-    def build(node: Any) -> Any:
+    def build(node: Any, *path: Any) -> Any:
         match node:
             case {"array": [name, shape, dtype, key_type]}:
-                return Leaf(name, (), tuple(shape), jnp.dtype(dtype), key_type)
+                return Leaf(name, path, tuple(shape), jnp.dtype(dtype), key_type)
             case {"dict": pairs}:
-                return {_from_json(key): build(child) for key, child in pairs}
+                return {_from_json(key): build(child, *path, key) for key, child in pairs}
             case {"list": children}:
-                return list(map(build, children))
+                return [build(child, *path, place) for place, child in enumerate(children)]
             case {"tuple": children}:
-                return tuple(map(build, children))
+                return tuple(build({"list": children}, *path))
         return None
 
-    paths, structure = jax.tree.flatten_with_path(build(skeleton), lambda x: isinstance(x, Leaf))
-    return Layout(structure, tuple(leaf._replace(path=path) for path, leaf in paths))
+    leaves, structure = jax.tree.flatten(build(skeleton), lambda node: isinstance(node, Leaf))
+    return Layout(structure, tuple(leaves))

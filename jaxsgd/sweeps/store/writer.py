@@ -17,7 +17,7 @@ from jaxsgd.sweeps.ledger import Book, Ledger, Piece
 from jaxsgd.sweeps.store import files
 from jaxsgd.sweeps.store.arrays import pack
 from jaxsgd.sweeps.store.files import StoreError
-from jaxsgd.sweeps.store.index import Index, index_of, read_index, write_index
+from jaxsgd.sweeps.store.index import Index, index_of, read_index, read_manifest, write_index
 from jaxsgd.sweeps.store.reader import read_runs
 from jaxsgd.sweeps.store.requests import merge, require_fresh
 
@@ -149,6 +149,7 @@ def _require_own(folder: pathlib.Path) -> None:
         raise StoreError(f"{folder} is a file, and a store is a folder. Give another path.")
     names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
     if files.MANIFEST in names:
+        read_manifest(folder)
         return
     if any(
         name.startswith(("runs-", "checkpoint-")) and files.OWN_NAME.fullmatch(name)

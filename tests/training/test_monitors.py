@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsgd as sg
+
+
+def scripted(losses):
+    """A problem whose loss at each step is given, and whose parameter counts the steps."""
+    table = jnp.asarray(losses, float)
+    loss = lambda p, value: value - p + jax.lax.stop_gradient(p)  # noqa: E731
+    return sg.Problem(lambda key: 0.0, loss, lambda key, step: table[step])
+
+
+@pytest.mark.parametrize("every", [1, 200])
+@pytest.mark.parametrize(
+    ("losses", "diverged"),
+    [
+        ([2.0] * 100 + [9e16] * 100, True),
+        ([2.0] * 100 + [9e16, 0, 0, 0] * 25, True),
+        ([2.0] * 199 + [np.nan], True),
+        ([2.0] * 100 + [1e30, np.inf] + [1.0] * 98, False),
+        ([1e9] * 200, False),
+        ([0.0] + [5.0] * 199, False),
+        (-np.geomspace(1, 1e9, 200), False),
+    ],
+)
+def test_a_blow_up_is_divergence_and_a_spike_is_not(losses, diverged, every):
+    run = sg.train(scripted(losses), sg.sgd(1.0), steps=200, record_every=every)
+    assert run.diverged == diverged
+
+
+def test_parameters_that_are_not_finite_are_divergence():
+    problem = sg.Problem(lambda key: 0.0, lambda p, batch: jnp.sqrt(jnp.abs(p)))
+    assert sg.train(problem, sg.sgd(0.1), steps=1).diverged
+
+
+def test_one_easy_first_row_does_not_condemn_a_run():
+    targets = np.r_[0.0, np.random.default_rng(0).normal(size=99) * 1e5]
+    problem = sg.Problem(lambda key: 0.0, lambda p, y: jnp.mean((p - y) ** 2), targets)
+    assert not sg.train(problem, sg.sgd(0.01), epochs=5, batch_size=1, sampling="fixed").diverged
+
+
+def test_a_run_stops_at_its_target_and_stands_still(bowl):
+    stop = sg.Stop("train_loss", target=1e-3)
+    for train in (lambda f: f, jax.jit):
+        run = train(lambda rate: sg.train(bowl, sg.sgd(rate), steps=100, stop=stop))(0.5)
+        assert (run.stopped_at, run.params) == (6, 0.5**6)
+        np.testing.assert_array_equal(run.history["train_loss"][6:], [0.5**11] * 95)
+
+
+def test_a_run_stops_on_a_plateau():
+    problem = scripted([5, 4, 3, 2.95, 3.5, 2.92, 1, 1, 1, 1])
+    stop = sg.Stop("train_loss", patience=3, min_delta=0.1)
+    run = sg.train(problem, sg.sgd(1.0), steps=10, stop=stop)
+    assert (run.stopped_at, run.params) == (6, 6)
+    assert sg.train(problem, sg.sgd(1.0), steps=5, stop=stop).stopped_at == -1
+
+
+@pytest.mark.parametrize(("metric", "step"), [("val_loss", 3), ("val_accuracy", 5)])
+def test_the_best_parameters_are_kept(metric, step):
+    problem = sg.Problem(
+        init=lambda key: 0.0,
+        loss=lambda p, batch: -p,
+        eval_data={"val": [0.0]},
+        evaluate=lambda p, batch: {"loss": (p - 3) ** 2, "accuracy": jnp.sqrt(9 - (p - 5) ** 2)},
+    )
+    best = sg.train(problem, sg.sgd(1.0), steps=10, keep_best=metric).best
+    assert (best.step, best.params) == (step, step)
+
+
+def test_a_stop_needs_a_rule():
+    with pytest.raises(ValueError, match="target, a patience"):
+        sg.Stop("val_loss")

@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxsgd as sg
+
+X, Y = np.arange(12.0).reshape(6, 2), np.array([0, 1, 1, 0, 1, 0])
+
+
+def regression(data, **more):
+    loss = lambda w, batch: jnp.mean((batch[0] @ w - batch[1]) ** 2)  # noqa: E731
+    return sg.Problem(lambda key: jnp.ones(2), loss, data, **more)
+
+
+def final(problem):
+    return sg.train(problem, sg.sgd(1e-3), steps=5, batch_size=4).params
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (X.tolist(), Y.tolist()),
+        (list(X), list(Y)),
+        [X, Y],
+        (X.astype(np.float16), Y.astype(bool)),
+        (X.astype(">f8"), Y.astype(np.uint8)),
+        (X.astype(np.longdouble), Y.astype(object)),
+        (np.asfortranarray(X), Y[::-1][::-1]),
+        (pd.DataFrame(X), pd.Series(Y, index=Y[::-1])),
+        (pd.DataFrame(X).convert_dtypes(), pd.Series(Y, dtype="category")),
+        (jnp.asarray(X), tuple(Y.tolist())),
+    ],
+)
+def test_every_form_of_data_gives_one_result(data):
+    np.testing.assert_allclose(final(regression(data)), final(regression((X, Y))), rtol=1e-6)
+
+
+def test_a_problem_keeps_its_own_copy_of_the_data():
+    x = X.astype(np.float32)
+    problem = regression((x, Y))
+    x[:] = 0
+    np.testing.assert_array_equal(problem.data[0], X)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X, Y[:5]), r"data\[0\] has 6, data\[1\] has 5"),
+        ((X[:0], Y[:0]), "has no rows"),
+        ((), "has no rows"),
+        ({"x": X, "scale": 2.0}, r"data\['scale'\] has no rows"),
+        ((X, ["a"] * 6), "not numbers"),
+        ((X, [1, None, 1, 0, 1, 0]), "not numbers"),
+        (([[1.0], [1.0, 2.0]], Y), "rows of different shapes"),
+        ((X, Y + 2**40), "does not fit in int32"),
+        ((X * 1e300, Y), "does not fit in float32"),
+    ],
+)
+def test_bad_data_is_refused(data, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        regression(data)
+
+
+@pytest.mark.parametrize(
+    ("sets", "message"), [((X, Y), "must name its sets"), ({"train": (X, Y)}, "cannot name")]
+)
+def test_bad_evaluation_sets_are_refused(sets, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        regression((X, Y), eval_data=sets)
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        ({"loss": lambda p, b: p * jnp.ones(3)}, r"real scalar, got float32\[3\]"),
+        ({"loss": lambda p, b: (p, {})}, "real scalar, got a tuple"),
+        ({"loss": lambda p, key, b: p}, "after the batch"),
+        ({"init": lambda key: {"n": 100}}, r"params\['n'\] is of type int"),
+        ({"init": lambda key: None}, "no parameters"),
+        ({"has_state": True}, "init must return the pair"),
+    ],
+)
+@pytest.mark.parametrize("entry", ["train", "sweep"])
+def test_bad_functions_are_refused_before_anything_compiles(
+    functions, message, entry, compilations
+):
+    def run():
+        problem = sg.Problem(**{"init": lambda key: 1.0, "loss": lambda p, b: p, **functions})
+        if entry == "train":
+            sg.train(problem, sg.sgd(0.1), steps=1)
+        sg.sweep(problem, sg.grid(sg.sgd, learning_rate=0.1), seeds=1, steps=1)
+
+    with pytest.raises((ValueError, TypeError), match=message):
+        run()
+    assert not compilations
+
+
+def test_a_problem_passes_through_jit_with_its_data_as_arguments():
+    problem = regression((np.tile(X, (1000, 1)), np.tile(Y, 1000)))
+    jaxpr = jax.make_jaxpr(final)(problem)
+    assert [aval.shape for aval in jaxpr.in_avals] == [(6000, 2), (6000,)]
+    assert all(np.size(constant) < 100 for constant in jaxpr.consts)
+
+
+def test_bind_sets_hyperparameters_and_refuses_unknown_ones(logistic):
+    sizes = [
+        jnp.linalg.norm(sg.train(logistic.bind(l2=l2), sg.sgd(0.1), steps=50).params["w"])
+        for l2 in (0.0, 3.0)
+    ]
+    assert sizes[1] < sizes[0] / 5
+    with pytest.raises(TypeError, match="declares"):
+        logistic.bind(l3=1.0)
