@@ -1,8 +1,6 @@
 """Times one jitted update of each optimizer against Optax's: `python -m benchmarks.updates`."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsgd import optimizers as sg
+import jaxsgd as sg
+from benchmarks import timing
 
 RATE = 1e-3
 SMALL_LEAF_SIZE = 64
@@ -41,31 +40,24 @@ class Contestant:
         self.grads = grads
         self.params = jax.tree.map(jnp.zeros_like, grads)
         self.state = optimizer.init(self.params)
-        self.seconds_per_call(3)
+        self.update(3)
 
-    def seconds_per_call(self, calls: int) -> float:
-        start = time.perf_counter()
+    def update(self, calls: int) -> None:
         for _ in range(calls):
             self.params, self.state = self.step(self.params, self.state, self.grads)
         jax.block_until_ready((self.params, self.state))
-        return (time.perf_counter() - start) / calls
 
 
-def race(name: str, grads: Any, rounds: int, calls: int) -> tuple[float, float, float]:
-    """Median seconds for ours and for Optax's, and the median of their ratios."""
+def race(name: str, grads: Any, rounds: int, calls: int) -> list[Any]:
+    """The time of one update of ours and of Optax's, and the speed-up."""
     ours, theirs = (Contestant(optimizer, grads) for optimizer in PAIRS[name])
-    times: dict[Contestant, list[float]] = {ours: [], theirs: []}
-    for index in range(rounds):
-        for contestant in (ours, theirs) if index % 2 else (theirs, ours):
-            times[contestant].append(contestant.seconds_per_call(calls))
+    times = timing.race(
+        {"ours": lambda: ours.update(calls), "theirs": lambda: theirs.update(calls)}, rounds
+    )
     for mine, other in zip(ours.params, theirs.params, strict=True):
         np.testing.assert_allclose(mine, other, rtol=1e-3, atol=1e-7, err_msg=name)
-    ratios = [other / mine for mine, other in zip(times[ours], times[theirs], strict=True)]
-    return (
-        statistics.median(times[ours]),
-        statistics.median(times[theirs]),
-        statistics.median(ratios),
-    )
+    each = [timing.show_time(np.median(seconds) / calls) for seconds in times.values()]
+    return [*each, timing.ratio(times["theirs"], times["ours"])]
 
 
 def main() -> None:
@@ -78,15 +70,13 @@ def main() -> None:
     options = parser.parse_args()
 
     rng = np.random.default_rng(0)
-    print(f"JAX {jax.__version__}, Optax {optax.__version__}, {jax.devices()[0].device_kind}\n")
-    print("| Optimizer | Leaves × size | jaxsgd, µs | Optax, µs | Speed-up |")
-    print("|---|---|--:|--:|--:|")
+    timing.print_machine()
+    timing.print_header("Optimizer", "Leaves × size", "jaxsgd", "Optax", "Speed-up")
     for leaves, size in ((1, options.size), (options.leaves, SMALL_LEAF_SIZE)):
         grads = [jax.device_put(rng.standard_normal(size, np.float32)) for _ in range(leaves)]
         for name in options.only:
-            ours, theirs, ratio = race(name, grads, options.rounds, options.calls)
-            cells = f"{ours * 1e6:,.0f} | {theirs * 1e6:,.0f} | {ratio:.2f}"
-            print(f"| {name} | {leaves} × {size:,} | {cells} |", flush=True)
+            cells = race(name, grads, options.rounds, options.calls)
+            timing.print_row([name, f"{leaves} × {size:,}", *cells])
 
 
 if __name__ == "__main__":

@@ -109,8 +109,9 @@ ran, run_task = [], runner.run_task
 runner.run_task = lambda task, *rest: ran.append(task) or run_task(task, *rest)
 plain = sg.sweep(problem, space, engine="xla", **options)
 assert 0 < sum(len(task.seeds) * len(task.configs) for task in ran) < 35
-halved = sg.sweep(problem, space, halving=sg.Halving("val_loss"), store=sys.argv[1] + "/store", **options)
-np.savez(f"{sys.argv[1]}/{sys.argv[2]}", plain=plain.history.val_loss, halved=halved.history.val_loss)
+folder, halving = sys.argv[1], sg.Halving("val_loss")
+halved = sg.sweep(problem, space, halving=halving, store=f"{folder}/store", **options)
+np.savez(f"{folder}/{sys.argv[2]}", plain=plain.history.val_loss, halved=halved.history.val_loss)
 """
     finish(*(start(body, tmp_path, process, setup=setup) for process in range(2)))
     plain, halved = alone(engine="xla"), alone(halving=sg.Halving("val_loss"))

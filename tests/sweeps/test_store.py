@@ -257,7 +257,7 @@ def test_a_pickle_in_a_store_is_not_loaded(store):
 
 def test_a_newer_format_is_refused(store):
     (store / "manifest.json").write_text(json.dumps({"jaxsgd_store": 2}))
-    with pytest.raises(sg.StoreError, match="format 2.*Upgrade"):
+    with pytest.raises(sg.StoreError, match=r"format 2.*Upgrade"):
         sg.load(store)
 
 

@@ -1,0 +1,166 @@
+"""Long and large sweeps: `python -m benchmarks.limits [store scaling kills ctrl_c]`."""
+
+import argparse
+import dataclasses
+import json
+import pathlib
+import random
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxsgd as sg
+from benchmarks import timing, workloads
+from jaxsgd.sweeps.store import writer
+
+
+def long_mlp(seconds: float) -> workloads.Workload:
+    """The digits MLP on 64 rates, with as many epochs as take about this long."""
+    work = dataclasses.replace(workloads.mlp(), rates=workloads.rates(64))
+    work.sweep()
+    epochs = work.epochs * seconds / timing.timed(work.sweep)[0]
+    return dataclasses.replace(work, epochs=round(epochs))
+
+
+def store() -> None:
+    """What a store adds to a sweep of a minute."""
+    work = long_mlp(60)
+
+    def stored() -> None:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            work.sweep(store=folder)
+
+    times = timing.race({"plain": work.sweep, "stored": stored}, rounds=3)
+    timing.print_header("Sweep", "With a store", "Ratio")
+    timing.print_row(
+        [
+            *map(timing.show_time, times.values()),
+            f"{timing.ratio(times['stored'], times['plain']):.3f}",
+        ]
+    )
+
+
+def scalar_runs(runs: int, steps: int) -> None:
+    work = dataclasses.replace(workloads.scalar(), rates=workloads.rates(runs // 100), seeds=100)
+
+    def run() -> None:
+        work.sweep(epochs=None, steps=steps, record_every=steps // 10).best("train_loss")
+
+    times = [timing.timed(run)[0] for _ in range(4)]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    print(json.dumps([times[0], statistics.median(times[1:]), peak]))
+
+
+def scaling() -> None:
+    """Time and peak memory of the whole process, against runs and steps."""
+    timing.print_header("Scalar model, 10 records", "Cold", "Warm", "Peak memory")
+    for runs, steps in ((10**5, 1000), (10**6, 1000), (10**5, 10_000), (10**5, 100_000)):
+        *times, peak = timing.in_new_process("limits", "--child", "scalar", runs, steps)
+        timing.print_row(
+            [
+                f"{runs:,} runs of {steps:,} steps",
+                *map(timing.show_time, times),
+                f"{peak / 1e6:.0f} MB",
+            ]
+        )
+
+
+def stored_sweep(folder: str, engine: str, epochs: int) -> sg.Result:
+    work = dataclasses.replace(workloads.mlp(), rates=workloads.rates(37), seeds=5, epochs=epochs)
+    return work.sweep(store=folder, engine=engine)
+
+
+def start_stored_sweep(folder: pathlib.Path, engine: str, epochs: int) -> subprocess.Popen[bytes]:
+    """Start a sweep in a new process, and return once it has written something."""
+    before = set(folder.glob("*.npz"))
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.limits",
+        "--child",
+        "sweep",
+        folder,
+        engine,
+        epochs,
+    ]
+    process = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
+    while process.poll() is None and not any(
+        "index" not in path.name for path in set(folder.glob("*.npz")) - before
+    ):
+        time.sleep(0.01)
+    return process
+
+
+def kills() -> None:
+    """Kill a sweep 20 times, every other time as soon as it is seen to be writing."""
+    timing.print_header("Engine", "Kills", "During a write", "Bit-identical")
+    for engine, epochs in (("lanes", 2000), ("xla", 1000)):
+        moments, killed, torn = random.Random(0), 0, 0
+        with tempfile.TemporaryDirectory() as name:
+            folder = pathlib.Path(name, "killed")
+            for index in range(20):
+                with start_stored_sweep(folder, engine, epochs) as process:
+                    time.sleep(moments.uniform(0, writer._FLUSH_SECONDS))
+                    while (
+                        index % 2 and process.poll() is None and not any(folder.glob("*.partial"))
+                    ):
+                        pass
+                    process.kill()
+                killed += process.returncode == -signal.SIGKILL
+                torn += any(folder.glob("*.partial"))
+            resumed, whole = (
+                stored_sweep(f"{name}/{x}", engine, epochs) for x in ("killed", "whole")
+            )
+        same = resumed.history.identical(whole.history) and all(
+            jax.tree.all(jax.tree.map(np.array_equal, resumed.params(c, s), whole.params(c, s)))
+            for c in whole.configs
+            for s in whole.seeds
+        )
+        timing.print_row([engine, killed, torn, same])
+
+
+def ctrl_c() -> None:
+    """The time from Ctrl-C until the process has saved its work and ended."""
+    timing.print_header("Engine", "Slowest of 5 exits")
+    for engine in ("lanes", "xla"):
+        waits = []
+        for _ in range(5):
+            with (
+                tempfile.TemporaryDirectory() as name,
+                start_stored_sweep(pathlib.Path(name), engine, 5000) as process,
+            ):
+                time.sleep(random.uniform(0, 1))
+                process.send_signal(signal.SIGINT)
+                waits.append(timing.timed(process.wait)[0])
+        timing.print_row([engine, timing.show_time(max(waits))])
+
+
+def main() -> None:
+    parts: dict[str, Any] = {part.__name__: part for part in (store, scaling, kills, ctrl_c)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(parts)}")
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    match options.child:
+        case ["scalar", runs, steps]:
+            scalar_runs(int(runs), int(steps))
+        case ["sweep", folder, engine, epochs]:
+            stored_sweep(folder, engine, int(epochs))
+        case _:
+            timing.print_machine()
+            for name in options.names or parts:
+                parts[name]()
+
+
+if __name__ == "__main__":
+    main()
