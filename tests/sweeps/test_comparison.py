@@ -202,3 +202,14 @@ def test_two_implementations_of_one_rule_are_not_separated():
     comparison = sg.sweep(problem, spaces, seeds=4, steps=20, batch_size=4).compare("train_loss")
     assert comparison.winner is None
     assert comparison.to_frame()["steps"].tolist() == [160, 160]
+
+
+def test_a_halved_sweep_compares_the_same_after_loading(tmp_path):
+    problem = sg.Problem(lambda key: 0.0, lambda p, x: ((x - p) ** 2).mean(), np.arange(16.0))
+    spaces = {"sgd": rates(16), "adam": sg.grid(sg.adam, learning_rate=[1e-4, 1e-3])}
+    options = {"steps": 64, "batch_size": 4, "halving": sg.Halving("train_loss")}
+    result = sg.sweep(problem, spaces, seeds=4, store=tmp_path / "store", **options)
+    comparison = result.compare("train_loss")
+    assert comparison.winner == "sgd"
+    assert comparison["sgd"].steps == 4 * (12 * 4 + 3 * 16 + 64)
+    assert repr(sg.load(tmp_path / "store").compare("train_loss")) == repr(comparison)

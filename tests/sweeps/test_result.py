@@ -199,3 +199,11 @@ def test_a_hundred_thousand_seeds():
     half = result.sel(seed=range(0, 100_000, 2))
     assert half.summary()["ok"].tolist() == [50_000, 50_000]
     assert half.compare("val_loss").winner == "b"
+
+
+def test_pivot_on_axes_that_are_not_numbers():
+    space = sg.grid(sg.sgd, hidden=[(8, 8), (4,)], momentum=[None, 0.9])
+    table = made_up({"sgd": space}, val_loss=np.arange(4)[:, None]).pivot("val_loss")
+    assert table.hidden.values.tolist() == [(8, 8), (4,)]
+    assert_array_equal(table.momentum, [0.9, nan])
+    assert_array_equal(table.transpose("hidden", "momentum"), [[1, 0], [3, 2]])
