@@ -43,7 +43,7 @@ def hand_written_epoch(problem: sg.Problem) -> tuple[Callable[..., Any], Callabl
 
 
 def optuna_seconds(problem: sg.Problem, functions: Any, target: float, seed: int) -> float:
-    """How long TPE with a halving pruner takes to finish a trial at `target`; inf if it does not."""
+    """How long TPE with a halving pruner takes to finish a trial at `target`; inf for never."""
     start, epoch = functions
     keys = jax.vmap(jax.random.key)(np.arange(SEEDS))
 

@@ -165,7 +165,8 @@ class Problem:
         return not (self.data is None or callable(self.data) or is_loader(self.data))
 
     def _model(self, params: PyTree, state: PyTree) -> tuple[PyTree, ...]:
-        return (params, state) if self.has_state else (params,)
+        # New containers, since a loss may change the ones that it is given, as Equinox does.
+        return jax.tree.map(lambda leaf: leaf, (params, state) if self.has_state else (params,))
 
     def _declared(self, role: str) -> list[str]:
         function = getattr(self, role)
