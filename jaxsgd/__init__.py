@@ -1,6 +1,7 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
 from jaxsgd import diagnostics, problems, schedules, theory
+from jaxsgd.diagnostics.gradient_check import check_gradient
 from jaxsgd.optimizers import (
     adagrad,
     adam,
@@ -42,6 +43,7 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "check_gradient",
     "choice",
     "current_learning_rate",
     "decay_mask",

@@ -51,8 +51,8 @@ def batch_variance(
     n = _positive("rows", rows)
     if np.any(m > n):
         raise ValueError(
-            f"a batch of {batch_size} distinct rows cannot be drawn from {rows}. Leave rows out to "
-            "draw with replacement, or see reshuffled_variance."
+            f"a batch of {batch_size!r} distinct rows cannot be drawn from {rows!r}. Leave rows "
+            "out to draw with replacement, or see reshuffled_variance."
         )
     return np.asarray(variance, float) / m * (n - m) / np.maximum(n - 1, 1)
 
@@ -111,7 +111,7 @@ def optimal_tuning(method: str, smallest: ArrayLike, largest: ArrayLike) -> Tuni
     _require_one_of("method", method, METHODS[:2])
     low, high = _positive("smallest", smallest), _positive("largest", largest)
     if np.any(low > high):
-        raise ValueError(f"smallest={smallest} is above largest={largest}. Swap them.")
+        raise ValueError(f"smallest={smallest!r} is above largest={largest!r}. Swap them.")
     if method == "gd":
         return Tuning(2 / (low + high), 0 * (low + high), (high - low) / (high + low))
     low, high = np.sqrt(low), np.sqrt(high)

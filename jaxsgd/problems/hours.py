@@ -26,7 +26,7 @@ def study_hours_data(name: str = "simple") -> tuple[np.ndarray, np.ndarray]:
         hours = np.array([1, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9, 9.5, 10])
         return hours, (hours >= 5).astype(np.int32)
     if name == "complex":
-        means, spreads, sizes, labels = zip(*_GROUPS, strict=True)
+        means, spreads, sizes, labels = map(np.array, zip(*_GROUPS, strict=True))
         hours = np.random.RandomState(42).normal(np.repeat(means, sizes), np.repeat(spreads, sizes))
         return hours, np.repeat(labels, sizes).astype(np.int32)
     raise ValueError(f'the study-hours sets are "simple" and "complex", got {name!r}.')

@@ -15,7 +15,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
             raise TypeError(f"its dtype is {array.dtype}")
         if array.dtype == object:
             array = np.where(_is_missing(array), np.nan, array)
-        array = array.astype(np.float64)
+        array = array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} must be rows of real numbers, all of one length ({error}). Encode text and "

@@ -48,7 +48,8 @@ class Scaler:
                 f"{name} has {x.shape[1]} features per row, but the training rows have "
                 f"{len(self.shift)}. Pass an array of shape (rows, {len(self.shift)})."
             )
-        return (x - self.shift) / self.scale
+        shifted = x - self.shift
+        return np.divide(shifted, self.scale, out=shifted)  # In place, as x may be large.
 
 
 def prepare(
