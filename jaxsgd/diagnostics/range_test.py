@@ -1,0 +1,151 @@
+"""The learning-rate range test (Smith, 2017): one short run at a rate that keeps rising."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.series import jitter, running_median
+from jaxsgd.optimizers import sgd
+from jaxsgd.training.probes import Snapshot, fixed_rows
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.records import Record
+from jaxsgd.training.sampling import Stream, stream_key
+from jaxsgd.training.settings import as_count
+from jaxsgd.training.train import train
+
+_ROWS = 512
+_WINDOW = 9
+_MARGIN = 10  # The loss turns up only some steps after the rate has become too large.
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class RangeTest(Report):
+    """The loss against a rising learning rate.
+
+    Attributes:
+        learning_rates: The rate of each step.
+        losses: The loss after each step.
+        smoothed: Its running median, which is infinite where the loss is not finite.
+        initial_loss: The loss before the first step.
+        turning_rate: The rate at which the smoothed loss is lowest; NaN if it never fell.
+        suggestion: A tenth of `turning_rate`.
+        bracketed: Whether the loss fell, and stopped falling before the end of the range.
+    """
+
+    learning_rates: np.ndarray
+    losses: np.ndarray
+    smoothed: np.ndarray
+    initial_loss: float
+    turning_rate: float
+    suggestion: float
+    bracketed: bool
+
+    def _summary(self) -> str:
+        low, high = self.learning_rates[[0, -1]]
+        if math.isnan(self.suggestion):
+            return (
+                f"No rate from {low:.3g} to {high:.3g} lowered the loss from "
+                f"{self.initial_loss:.4g}. Widen the range, and try check_gradient."
+            )
+        ending = "." if self.bracketed else ", the end of the range: raise `high` to find the turn."
+        return (
+            f"Suggested learning rate: {self.suggestion:.3g}. The loss fell from "
+            f"{self.initial_loss:.4g} to {self.smoothed.min():.4g} at a rate of "
+            f"{self.turning_rate:.3g}{ending}"
+        )
+
+    def __repr__(self) -> str:
+        return self._summary()  # The first rows of the table are rates too small to matter.
+
+    def _columns(self) -> dict[str, Any]:
+        return {
+            "learning_rate": self.learning_rates,
+            "loss": self.losses,
+            "smoothed": self.smoothed,
+        }
+
+
+def range_test(
+    problem: Problem,
+    factory: Callable[..., optax.GradientTransformation] = sgd,
+    *,
+    low: float = 1e-6,
+    high: float = 1e2,
+    steps: int = 300,
+    **options: Any,
+) -> RangeTest:
+    """Raise the learning rate geometrically during one run, and suggest a rate from the loss.
+
+    The loss is measured on 512 fixed rows, so that a lucky batch cannot pass for a good rate.
+    Streamed data is measured on each step's batch. The suggestion is the centre for a sweep, not
+    a substitute for one.
+
+    Args:
+        problem: What to optimize.
+        factory: Makes the optimizer from a schedule, passed as `learning_rate`. Fix its other
+            arguments with `functools.partial`.
+        low: The first rate.
+        high: The last rate.
+        steps: The length of the run.
+        **options: Options of `train`, such as `batch_size` and `seed`.
+
+    >>> problem = Problem(lambda key: 1.0, lambda x, batch: 50 * x**2)  # Stable below 0.02.
+    >>> 0.0005 < range_test(problem).suggestion < 0.02
+    True
+    """
+    if not callable(factory):
+        raise TypeError(
+            f"factory is a {type(factory).__name__}, but must be a function of learning_rate. Pass "
+            "jaxsgd.adam, not jaxsgd.adam(1e-3)."
+        )
+    if not 0 < low < high < math.inf:
+        raise ValueError(f"the rates need 0 < low < high < inf, got low={low} and high={high}.")
+    if (steps := as_count("steps", steps)) < 3 * _WINDOW:
+        raise ValueError(f"a range test needs at least {3 * _WINDOW} steps, got {steps}.")
+    if taken := sorted(options.keys() & {"epochs", "record_every", "probes", "stop"}):
+        raise TypeError(f"range_test decides {', '.join(taken)} itself. Set its length by steps.")
+    # A pytree, so that a jaxsgd optimizer compiles once for every range.
+    ramp = jax.tree_util.Partial(_ramp, math.log(low), math.log(high / low) / (steps - 1))
+    if getattr(problem, "eval_data", None):  # It would be evaluated at every step, for nothing.
+        problem = dataclasses.replace(problem, eval_data={})
+    with jax.default_matmul_precision("highest"):
+        optimizer = factory(learning_rate=ramp)
+        run = train(
+            problem, optimizer, steps=steps, record_every=1, probes=[_fixed_loss], **options
+        )
+    return _read(np.geomspace(low, high, steps), np.asarray(run.history["fixed_loss"], float))
+
+
+def _ramp(log_low: float, growth: float, step: jax.Array) -> jax.Array:
+    return jnp.exp(log_low + growth * step)
+
+
+def _fixed_loss(snapshot: Snapshot) -> Record:
+    if snapshot.problem.rows is None:
+        return {"fixed_loss": snapshot.loss}
+    rows, key = fixed_rows(snapshot, _ROWS), stream_key(0, Stream.EVALUATION)
+    return {"fixed_loss": snapshot.problem.objective(snapshot.params, snapshot.state, rows, key)[0]}
+
+
+def _read(rates: np.ndarray, losses: np.ndarray) -> RangeTest:
+    initial, losses = float(losses[0]), losses[1:]
+    if not math.isfinite(initial):
+        raise ValueError(f"the loss is {initial} before any step. Check the data and `init`.")
+    smoothed = running_median(np.where(np.isfinite(losses), losses, np.inf), _WINDOW)
+    lowest = int(smoothed.argmin())
+    # The first rates hardly move the parameters, so what moves the loss there is noise.
+    quiet = np.append(initial, losses[: min(max(lowest, 3 * _WINDOW), len(losses) // 4)])
+    quiet = quiet[np.isfinite(quiet)]
+    noise = jitter(quiet) + 1e-6 * abs(initial)
+    start = min(np.median(quiet[:_WINDOW]), initial + 3 * noise)  # Not a level that blew up.
+    fell = start - smoothed[lowest] > 3 * noise
+    turn = float(rates[lowest]) if fell else math.nan
+    bracketed = bool(fell and lowest < len(rates) - _WINDOW)
+    return RangeTest(rates, losses, smoothed, initial, turn, turn / _MARGIN, bracketed)
