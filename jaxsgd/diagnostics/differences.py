@@ -83,8 +83,12 @@ def _best(
     # Rounding the parameters moves the value by the slope, and the slope by the curvature.
     moved = scale * (np.abs(central) + np.abs(gap))
     rounding = eps * (abs(centre) + np.abs(right) + np.abs(left) + moved) / steps
-    uncertainty = _SAFETY * (np.maximum(change, seen / steps[:-1]) + rounding[1:])
-    flat = (right == 0) & (left == 0)
+    # Two rungs may agree by chance, so every shorter step must too, as far as its noise allows.
+    flat, rises = (right == 0) & (left == 0), np.abs([right, left])
+    quantum = rises.min(where=rises > 0, initial=np.inf) if flat.any() else 0
+    noise = rounding + (np.append(seen, seen[-1]) + _SAFETY * quantum) / steps
+    drift = np.triu(np.fmax(np.abs(central - central[:-1, None]) - noise, 0)).max(axis=1)
+    uncertainty = _SAFETY * (np.max([change, seen / steps[:-1], drift], axis=0) + rounding[1:])
     if expected and not flat.all():  # Steps too short to change the value prove nothing.
         uncertainty[flat[:-1]] = np.inf
     total = np.nan_to_num(uncertainty + kink, nan=np.inf, posinf=np.inf)

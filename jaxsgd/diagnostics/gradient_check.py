@@ -187,8 +187,7 @@ class _Site:
             yield LeafCheck(name, "not finite" if leaf.size else "ok")
             return
         # The gradient has rounding errors of its own, which follow its largest entry.
-        largest = np.abs(grad).max()
-        floor = 16 * max(self._eps, _eps(self._grads[index])) * largest
+        floor = 16 * max(self._eps, _eps(self._grads[index])) * np.abs(grad).max()
         for label, direction, scale in _directions(leaf, directions, rng):
             expected = float(np.sum(grad * direction).real)
             line = functools.partial(self._along, index, direction)
@@ -202,7 +201,7 @@ class _Site:
             elif abs(expected - found.value) > tolerance + found.kink:
                 status = "wrong"
             else:
-                enough = max(0.1 * size, 0.1 * largest, found.negligible)
+                enough = max(0.1 * size, 0.1 * float(np.linalg.norm(grad)), found.negligible)
                 status = "ok" if found.uncertainty <= enough else "unresolved"
             yield LeafCheck(name, status, label, expected, found.value, tolerance)
 

@@ -120,6 +120,18 @@ def test_networks_pass(activation):
         assert check_gradient(problem, seed=seed).ok
 
 
+def test_a_relu_network_in_float32_is_not_called_wrong():
+    problem = sg.problems.mlp_classifier(X, Y, hidden=(64, 20))
+
+    def loss(params):
+        return problem.loss(jax.tree.map(float32_only(lambda x: x), params), problem.data)
+
+    for seed in range(4):
+        params = problem.init(jax.random.key(seed))
+        assert check_gradient(loss, params).status != "wrong"
+    assert check_gradient(loss, params, jax.grad(lambda p: 1.1 * loss(p))).status == "wrong"
+
+
 def test_many_kinks_at_once():
     weights = jnp.asarray(RNG.normal(size=200), jnp.float32)
     assert check_gradient(lambda x: weights @ jax.nn.relu(x), jnp.zeros(200)).status == "kink"
