@@ -107,7 +107,8 @@ class Assembler:
             value = Value(f"%v{next(self._numbers)}", dtype, width, level)
             scope.known[text, version] = value
             scope.lines.append(f"{value.name} = {text}")
-        return value
+        # LLVM's integers have no sign, so one instruction can serve a signed and an unsigned value.
+        return value if value.dtype == dtype else value._replace(dtype=dtype)
 
     def _call(self, name: str, dtype: np.dtype, width: int, args: Sequence[Value]) -> Value:
         start = f"{_type(dtype, width)} @{name}"
@@ -208,9 +209,9 @@ class Assembler:
         ])  # fmt: skip
         return self._call(f"{name}.{width}", dtype, width, args)
 
-    def allocate(self, size: int) -> Value:
-        """New memory on the stack."""
-        return self._new(f"alloca i8, i64 {size}, align 64", POINTER, 1, 0, next(self._numbers))
+    def allocate(self, size: int, slot: int) -> Value:
+        """Memory on the stack. The same size and slot give the same memory."""
+        return self._new(f"alloca i8, i64 {size}, align 64", POINTER, 1, 0, slot)
 
     def advance(self, pointer: Value, offset: Value) -> Value:
         if offset.name == "0":

@@ -218,9 +218,9 @@ class _Emitter:
         cells = itertools.product(*map(range, tile))
         points = [[Position(*pair) for pair in zip(corner, cell, strict=True)] for cell in cells]
         waiting = {}
-        for node in nest.tiled:
+        for slot, node in enumerate(nest.tiled):
             size = self._target.bytes_of(node)
-            waiting[node] = asm.allocate(size * len(points))
+            waiting[node] = asm.allocate(size * len(points), slot)
             for k, value in enumerate(self._together(nest, node, points)):
                 asm.store(value, asm.advance(waiting[node], constant(k * size)))
 

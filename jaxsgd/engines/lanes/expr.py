@@ -30,18 +30,21 @@ class Expr:
         param: a constant's value, an axis's position and size, the node that a load reads, or
             the C function that a call names.
         axes: a bit for each axis that the value depends on.
+        depth: the length of the longest chain of operations below this one.
         loads: every load in the expression, those inside indices included.
     """
 
-    __slots__ = ("__weakref__", "args", "axes", "dtype", "loads", "op", "param")
+    __slots__ = ("__weakref__", "args", "axes", "depth", "dtype", "loads", "op", "param")
     __array_ufunc__ = None
 
     def __init__(self, op: str, dtype: np.dtype, args: tuple[Expr, ...], param: Any) -> None:
         self.op, self.dtype, self.args, self.param = op, dtype, args, param
         self.axes: int = 1 << param[0] if op == "axis" else 0
         self.loads: tuple[Expr, ...] = (self,) if op == "load" else ()
+        self.depth: int = 0
         for arg in args:
             self.axes |= arg.axes
+            self.depth = max(self.depth, arg.depth + 1)
             if arg.loads and arg.loads != self.loads:
                 self.loads = tuple(dict.fromkeys(self.loads + arg.loads))
 

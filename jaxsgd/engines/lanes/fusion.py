@@ -200,8 +200,12 @@ class Fusion:
 
     def _origin(self, node: Node) -> Node:
         """The first node to hold the memory that `node` is in, during one pass of its block."""
+        path = []
         while node in self.shares:
+            path.append(node)
             node = self.shares[node]
+        # A concatenation's chain is as long as its list of parts, so it is walked only once.
+        self.shares.update(dict.fromkeys(path, node))
         return node
 
     def _skip_copies(self, order: _Order, nodes: list[Node]) -> set[Statement]:
@@ -234,7 +238,7 @@ class Fusion:
             return True
         nest = order.writer[origin]
         assert isinstance(nest, Nest) and isinstance(origin, Map)  # noqa: PT018
-        old = {node for node in nodes if self._origin(node) is carry}
+        old = {carry, *(n for n in nodes if n in self.shares and self._origin(n) is carry)}
         in_step = all(
             _point(load, member, at) == nest.members[origin]
             for member, at in nest.members.items()

@@ -20,6 +20,11 @@ from jaxsgd.engines.lanes.expr import Expr
 Shape = tuple[int, ...]
 Index = Sequence[Expr]
 
+# Every stage recurses over expressions. A view of views is stored once its index is this deep,
+_VIEW_DEPTH = 32
+# and a single primitive that goes deeper than this is refused.
+_MAX_DEPTH = 250
+
 
 class Unsupported(Exception):
     """The program uses a primitive, parameter or dtype that the lane compiler does not have."""
@@ -198,7 +203,8 @@ def _is_free(e: Expr) -> bool:
     if ex.is_negation(e):
         e = e.args[-1]
     if e.op == "load":
-        return not any(inner.args or inner.param.varying for inner in e.loads[1:])
+        gathers = any(inner.args or inner.param.varying for inner in e.loads[1:])
+        return not gathers and e.depth < _VIEW_DEPTH
     return e.op in ("const", "axis") or (e.op == "convert" and e.args[0].op == "axis")
 
 
@@ -273,6 +279,8 @@ class Graph:
         return total
 
     def _define(self, shape: Shape, extent: Shape, body: Expr, op: str | None) -> Array:
+        if body.depth > _MAX_DEPTH:
+            raise Unsupported(f"a chain of more than {_MAX_DEPTH} operations on one element")
         used = [k for k in range(len(shape)) if body.axes >> k & 1]
         kept = used + [len(shape) + k for k in _long_axes(extent)]
         if kept != list(range(len(kept))):

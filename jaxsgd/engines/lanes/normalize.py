@@ -43,7 +43,7 @@ CALLS = {
 CONTROL = {
     "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
     "scan": {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"},
-    "cond": {"branches"},
+    "cond": {"branches", "branches_platforms"},
 }
 
 
@@ -63,7 +63,10 @@ def normalize(closed_jaxpr: ClosedJaxpr, varying: Sequence[bool]) -> Program:
             raise Unsupported(f"an input or output of dtype {aval.dtype}; pass its key data")
     translator = _Translator()
     inputs = [translator.g.input(*_out(a), bool(v)) for a, v in zip(avals, varying, strict=True)]
-    results = translator.run(closed_jaxpr, [array for _, array in inputs])
+    try:
+        results = translator.run(closed_jaxpr, [array for _, array in inputs])
+    except RecursionError:
+        raise Unsupported("calls or loops nested this deeply") from None
     return translator.g.finish([port for port, _ in inputs], results)
 
 
@@ -96,6 +99,20 @@ def _scan_operands(eqn: JaxprEqn, items: Sequence[Any]) -> list[list[Any]]:
     if "ft_in" in eqn.params:  # JAX 0.12 describes the three groups as a tree.
         return _cut(items, *map(len, eqn.params["ft_in"].unpack()[:2]))
     return _cut(items, eqn.params["num_consts"], eqn.params["num_carry"])
+
+
+def _expand(eqn: JaxprEqn) -> Any:
+    """The ordinary primitives behind one of JAX 0.12's high-level ones, such as `searchsorted`."""
+    given = [var.aval for var in eqn.invars]
+    try:
+        traced: Any = jax.jit(functools.partial(eqn.primitive.bind, **eqn.params)).trace(*given)
+        body = traced.lojax.jaxpr
+    except Exception as error:  # Its expansion is arbitrary code, behind a young interface.
+        raise Unsupported(f"the primitive {eqn.primitive.name}") from error
+    types = [_out(var.aval) for var in (*eqn.invars, *eqn.outvars)]
+    if [*map(_out, body.in_avals), *map(_out, body.out_avals)] != types:
+        raise Unsupported(f"{eqn.primitive.name} with types that change when it is expanded")
+    return body
 
 
 def _flags(arrays: Sequence[Array]) -> Flags:
@@ -146,6 +163,7 @@ class _Translator:
     def __init__(self) -> None:
         self.g = Graph()
         self._variation = _Variation()
+        self._expansions: list[Any] = []  # Kept alive, since `_Variation` knows jaxprs by `id`.
 
     def run(self, closed: Any, args: Sequence[Array]) -> list[Array]:
         jaxpr = _open(closed)
@@ -176,6 +194,9 @@ class _Translator:
         name = eqn.primitive.name
         if name in CALLS:
             return self.run(eqn.params[CALLS[name]], args)
+        if name == "call_hi_primitive":
+            self._expansions.append(body := _expand(eqn))
+            return self.run(body, args)
         if name not in RULES and name not in CONTROL:
             raise Unsupported(f"the primitive {name}")
         understood = CONTROL.get(name) or RULES[name].parameters

@@ -92,6 +92,16 @@ def _nextafter(x: Expr, y: Expr) -> Expr:
     return select(x.ne(x) | y.ne(y), np.nan, select(x.eq(y), b, stepped).view(x.dtype))
 
 
+def _total_order(compare: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
+    """Compares floats in the order -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
+
+    def rank(value: Expr) -> Expr:
+        word = elementary.bits(value)
+        return select(word < 0, word ^ np.iinfo(word.dtype).max, word)
+
+    return compare(rank(x), rank(y)) if x.dtype.kind == "f" else compare(x, y)
+
+
 def _select_n(which: Expr, *cases: Expr) -> Expr:
     if which.dtype == BOOL:
         return select(which, cases[-1], cases[0])
@@ -122,6 +132,8 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "fma": functools.partial(ex.apply, "fma"),
     "fmuladd": functools.partial(ex.apply, "fma"),
     "is_finite": lambda x: abs(x) < np.inf,
+    "le_to": functools.partial(_total_order, operator.le),
+    "lt_to": functools.partial(_total_order, operator.lt),
     "nextafter": _nextafter,
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
@@ -202,6 +214,24 @@ def _convert(g: Graph, out: Out, x: Array) -> Array:
 def _bitcast(g: Graph, out: Out, x: Array) -> Array:
     _require(x.dtype.itemsize == out.dtype.itemsize, f"{x.dtype} to {out.dtype}, of another size")
     return g.elementwise(lambda a: a.view(out.dtype), x)
+
+
+@rule("reduce_precision")
+def _reduce_precision(
+    g: Graph, out: Out, x: Array, *, exponent_bits: int, mantissa_bits: int
+) -> Array:
+    # `checkpoint` marks the values that it saves with one that keeps every bit.
+    info = np.finfo(out.dtype)
+    _require(exponent_bits >= info.nexp and mantissa_bits >= info.nmant, "fewer bits")
+    return x
+
+
+@rule("platform_index")
+def _platform_index(g: Graph, out: Out, *, platforms: Sequence[Sequence[str] | None]) -> Array:
+    # The default branch is `None`, and comes last.
+    fitting = [k for k, names in enumerate(platforms) if names is None or "cpu" in names]
+    _require(bool(fitting), "no branch for the CPU")
+    return full((), fitting[0], out.dtype)
 
 
 @rule("copy", "stop_gradient", "optimization_barrier", "random_clone")

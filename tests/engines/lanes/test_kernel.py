@@ -12,17 +12,19 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 from llvmlite.binding import FeatureMap
 
 from jaxsgd.engines.lanes import host
-from jaxsgd.engines.lanes.fusion import Loop, Nest
+from jaxsgd.engines.lanes.emit import emit
+from jaxsgd.engines.lanes.fusion import Fusion, Loop, Nest
 from jaxsgd.engines.lanes.graph import Reduce, Scatter
 from jaxsgd.engines.lanes.kernel import Kernel
 from jaxsgd.engines.lanes.normalize import Unsupported, normalize
 from jaxsgd.engines.lanes.schedule import Target, schedule
 
 from . import programs
-from .harness import check
+from .harness import check, on_lanes
 
 AVX512, AVX2, NEON = Target(16, 64, 32), Target(8, 32, 16), Target(8, 16, 32)
 
@@ -44,12 +46,37 @@ def program_of(function, *args, varying):
         (lambda x: x.at[x.astype(int)].apply(jnp.sin), "scatter with an update_jaxpr"),
         (lambda x: lax.while_loop(lambda x: x[0] < 1, jnp.exp, x), "differs between runs"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),
+        (lambda x: lax.reduce_precision(x, 5, 10), "reduce_precision with fewer bits"),
+        (lambda x: lax.select_n(x.astype(int), *[x, -x] * 600), "select_n with a chain of more"),
         (lambda x: jax.random.key(0), "pass its key data"),
     ],
 )
 def test_what_is_unsupported_is_named(function, message):
     with pytest.raises(Unsupported, match=message):
         program_of(function, np.ones(3, np.float32), varying=[True])
+
+
+def test_a_long_chain_of_views():
+    def shuffle(x):
+        for _ in range(400):
+            x = lax.rev(x.reshape(2, 3).T.reshape(6), [0])
+        return x
+
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+    wanted = x
+    for _ in range(400):
+        wanted = wanted[:, [5, 2, 4, 1, 3, 0]]
+    np.testing.assert_array_equal(on_lanes(shuffle, [x], [True], width=4)[0], wanted)
+
+
+def test_nesting_beyond_the_recursion_limit_is_refused():
+    jaxpr = jax.make_jaxpr(jax.jit(jnp.exp))(1.0)
+    (call,) = jaxpr.eqns
+    for _ in range(sys.getrecursionlimit()):
+        deeper = call.replace(params={**call.params, "jaxpr": jaxpr})
+        jaxpr = ClosedJaxpr(jaxpr.jaxpr.replace(eqns=[deeper]), [])
+    with pytest.raises(Unsupported, match="nested this deeply"):
+        normalize(jaxpr, [True])
 
 
 def test_the_older_random_stream_is_refused():
@@ -196,6 +223,31 @@ def test_tiles_fit_the_registers_and_rows_miss_each_other_in_the_cache(target):
     assert target.registers / 2 <= largest * each < target.registers
     scratch = [buffer for buffer in plan.buffers.values() if buffer.argument is None]
     assert all(stride % 1024 for buffer in scratch for stride in buffer.strides)
+
+
+def test_the_stack_does_not_grow_with_the_program():
+    def slots(layers):
+        def chain(x):
+            for _ in range(layers):
+                x = x @ x + x.T @ x
+            return x
+
+        program = program_of(chain, np.ones((8, 8), np.float32), varying=[True])
+        return emit(schedule(program, AVX512)).count("alloca")
+
+    assert slots(10) == slots(1) == 2
+
+
+def test_the_parts_of_a_long_concatenation_lead_straight_to_their_memory():
+    def flatten(x):
+        return lax.fori_loop(0, 3, lambda _, x: lax.concatenate(jnp.split(x, 50)[::-1], 0), x)
+
+    program = program_of(flatten, np.ones(100, np.float32), varying=[True])
+    fusion = Fusion(program.nodes, [port.node for port in program.outputs])
+    fusion.arrange(program.block)
+    parts = {node for node in program.nodes if isinstance(node, Scatter)}
+    assert len(parts) == 50
+    assert len({fusion.shares[part] for part in parts}) == 1
 
 
 def test_memory_is_reused():

@@ -61,6 +61,7 @@ def exact_floats(x, y):
         "convert": [x.astype(t) for t in (bool, jnp.float32, jnp.float64, *integers)],
         "bitcast": lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}"),
         "select": lax.select(x < 1, x, y),
+        "total_order": [lax.lt_to_p.bind(x, y), lax.le_to_p.bind(x, y)],
     }
 
 
@@ -124,6 +125,9 @@ def rearrangements(x, empty):
             lax.pad(x, seven, [(-2, 1, 0), (0, 0, 0), (0, 0, 0)]),
             lax.pad(empty, seven, [(1, 1, 1), (0, 0, 0)]),
         ],
+        "diagonal": jnp.diag(x[0]),
+        "platform": lax.platform_dependent(x, tpu=jnp.abs, cpu=jnp.negative, default=jnp.square),
+        "all_bits": lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23),
         "iota": x + lax.broadcasted_iota(x.dtype, x.shape, 1),
         "constant": x * np.arange(1, 25, dtype=np.float32).reshape(x.shape),
         "identity": lax.optimization_barrier(
@@ -177,6 +181,7 @@ def indexing(x, i, updates):
         "rows": [x.at[i].get(mode=mode) for mode in [*modes, "promise_in_bounds"]],
         "columns": [x.at[:, i].get(mode=mode, fill_value=-3) for mode in modes],
         "elements": [x[i, i[::-1]], x[unsigned], x[i.astype(jnp.int8)], (x > 0)[i], x[i[:0]]],
+        "search": [jnp.searchsorted(jnp.arange(5.0), x[0], side) for side in ("left", "right")],
         "along": jnp.take_along_axis(x[:4], i[:, None], axis=1),
         "along_gradient": jax.grad(lambda x: jnp.take_along_axis(x, i[:, None], 1).sum())(x[:4]),
         "windows": [lax.gather(x, corners, windows, (2, 3), mode=mode) for mode in modes],
@@ -311,6 +316,22 @@ def test_a_shared_divisor_keeps_special_values(dtype):
     with np.errstate(all="ignore"):
         info = np.finfo(dtype)
         np.testing.assert_allclose(got, x / y[:, None], rtol=2 * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize("varying", [[True, False], [True, True], [False, False]])
+def test_signed_and_unsigned_twins_keep_their_own_signs(varying):
+    def twins(x, n):
+        both = [x, x.astype(jnp.uint32)]
+        return {
+            "shift": [lax.shift_right_logical(x, n), lax.shift_right_arithmetic(x, n)],
+            "convert": [(a + 1).astype(t) for a in both for t in ("f4", "i8")],
+            "order": [(a * 2 < a * 3, jnp.maximum(a, n.astype(a.dtype))) for a in both],
+            "narrow": [x.astype(t).astype("f4") for t in ("i1", "u1")],
+        }
+
+    args = [whole_numbers(4, 5, low=-999, high=99, dtype="i4"), np.arange(3, 7, dtype="i4")]
+    args = [x if flag else x[0] for x, flag in zip(args, varying, strict=True)]
+    check(twins, args, varying, widths=[4])
 
 
 def test_control_flow():
