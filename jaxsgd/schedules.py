@@ -275,7 +275,8 @@ class warmup(Schedule):
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         # An integer step stays one if it can: the wrapped schedule may use it as an index.
-        after = evaluate(self.schedule, jnp.maximum(jnp.subtract(step, self.warmup_steps), 0))
+        # Subtracting last keeps an unsigned one from wrapping around.
+        after = evaluate(self.schedule, jnp.maximum(step, self.warmup_steps) - self.warmup_steps)
         dtype = jax.dtypes.canonicalize_dtype(float)
         rounded = self.astype(dtype)
         after, t = jnp.asarray(after, dtype), jnp.asarray(step, dtype)

@@ -146,6 +146,11 @@ def test_a_warmup_of_no_steps_starts_at_the_peak():
     assert s.warmup(s.constant(0.1), 0)(0) == s.warmup_cosine(0.1, 0, 10)(0) == np.float32(0.1)
 
 
+def test_warmup_of_an_unsigned_step():
+    schedule = s.warmup(s.inverse_time(1.0, decay=1.0), warmup_steps=2)
+    assert_allclose(schedule(jnp.arange(4, dtype=jnp.uint32)), [0, 0.5, 1, 0.5])
+
+
 def test_tiny_end_points_survive_rounding():
     rates = [
         s.warmup(0.1, 10, start=1e-9)(0),
