@@ -1,6 +1,6 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
-from jaxsgd import diagnostics, problems, schedules, theory
+from jaxsgd import diagnostics, plot, problems, schedules, theory
 from jaxsgd.diagnostics.gradient_check import check_gradient
 from jaxsgd.optimizers import (
     adagrad,
@@ -56,6 +56,7 @@ __all__ = [
     "nesterov_iterate",
     "per_leaf",
     "plan",
+    "plot",
     "points",
     "probes",
     "problems",

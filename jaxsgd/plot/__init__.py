@@ -1,0 +1,40 @@
+"""Figures of runs, sweeps and reports.
+
+Each function draws what it is given and trains nothing. It takes an optional `ax`, returns
+matplotlib objects and changes no global style. Matplotlib is imported by the first call.
+"""
+
+from jaxsgd.plot.history import curves
+from jaxsgd.plot.hours import (
+    study_hours_data,
+    study_hours_fit,
+    study_hours_losses,
+    study_hours_stability,
+    study_hours_surface,
+)
+from jaxsgd.plot.landscape import animate, contours, surface
+from jaxsgd.plot.palette import Style, styles
+from jaxsgd.plot.reports import batch_variance, critical_batch_size, health, range_test, schedules
+from jaxsgd.plot.tuning import comparison, heatmap, sensitivity
+
+__all__ = [
+    "Style",
+    "animate",
+    "batch_variance",
+    "comparison",
+    "contours",
+    "critical_batch_size",
+    "curves",
+    "health",
+    "heatmap",
+    "range_test",
+    "schedules",
+    "sensitivity",
+    "study_hours_data",
+    "study_hours_fit",
+    "study_hours_losses",
+    "study_hours_stability",
+    "study_hours_surface",
+    "styles",
+    "surface",
+]

@@ -1,0 +1,129 @@
+"""Axes, labels and legends. Text is shown as it was typed, and never read as mathematics."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxsgd.plot.palette import GREY
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+Legend = list[tuple[Any, str]]
+CROSS: dict[str, Any] = {"marker": "x", "linestyle": "none", "markeredgewidth": 1.5, "zorder": 5}
+STAR: dict[str, Any] = {
+    "marker": "*",
+    "linestyle": "none",
+    "markersize": 14,
+    "color": "#F0E442",
+    "markeredgecolor": "black",
+    "zorder": 6,
+}
+_LEGEND_LINES = 26
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (8.5, 4.8), **options: Any) -> Any:
+    """The given axes, or those of a new figure."""
+    return panels(None if ax is None else [ax], 1, size, **options)[0]
+
+
+def panels(
+    given: Iterable[Axes] | None, count: int, size: tuple[float, float], **options: Any
+) -> list[Axes]:
+    """The given axes, or `count` of them side by side in a new figure."""
+    from matplotlib.axes import Axes
+
+    if given is not None:
+        found = list(given) if isinstance(given, Iterable) else [given]
+        if len(found) != count or not all(isinstance(ax, Axes) for ax in found):
+            raise TypeError(
+                f"ax must be {count} matplotlib Axes, got {[type(x).__name__ for x in found]}. "
+                f"Make them with plt.subplots(1, {count}), or leave ax out."
+            )
+        return found
+    import matplotlib.pyplot as plt
+
+    _, grid = plt.subplots(
+        1, count, figsize=size, layout="constrained", squeeze=False, subplot_kw=options
+    )
+    for ax in grid[0]:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.set_axisbelow(True)
+        ax.grid(color="0.92")
+    return list(grid[0])
+
+
+def wrap(text: str, width: int) -> str:
+    return "\n".join(textwrap.fill(line, width) for line in text.splitlines())
+
+
+def label(ax: Axes, x: str, y: str, title: str = "") -> None:
+    ax.set_xlabel(wrap(x, 60), parse_math=False)
+    ax.set_ylabel(wrap(y, 45), parse_math=False)
+    if title:
+        entitle(ax, title)
+
+
+def entitle(ax: Axes, title: str) -> None:
+    width = ax.get_window_extent().width / ax.figure.dpi
+    ax.set_title(
+        wrap(title, max(30, int(11 * width))), loc="left", fontsize="medium", parse_math=False
+    )
+
+
+def key(**options: Any) -> Line2D:
+    """A legend's sample of a line or a marker, which is not drawn in the axes."""
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], **options)
+
+
+def remark(text: str) -> tuple[Line2D, str]:
+    """A legend's entry with no sample."""
+    return key(linestyle="none"), text
+
+
+def diverged_key(text: str = "diverged") -> tuple[Line2D, str]:
+    return key(color=GREY, **CROSS), text
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+    """Beside the axes if they have a figure to themselves that makes room, and otherwise inside."""
+    if not entries:
+        return
+    figure = ax.get_figure(root=True)
+    alone = figure is not None and len(figure.axes) == 1 and figure.get_layout_engine()
+    place: dict[str, Any] = {"loc": "best", "framealpha": 0.85, "edgecolor": "none"}
+    if alone:
+        place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "frameon": False}
+    if floating := alone and ax.name == "3d":  # These stay square, which misleads the layout.
+        ax.set_anchor((0.15, 0.5))
+        place |= {"bbox_to_anchor": (1.04, 0.95)}
+    texts = [wrap(text, 34) for _, text in entries]
+    lines = sum(text.count("\n") + 1.3 for text in texts)
+    size = "small" if lines <= _LEGEND_LINES else "x-small"
+    columns = 1 + int(lines // (1.3 * _LEGEND_LINES))
+    handles = [handle for handle, _ in entries]
+    box = ax.legend(handles, texts, fontsize=size, ncols=columns, handlelength=2.8, **place)
+    box.set_in_layout(not floating)
+    for text in box.get_texts():
+        text.set_parse_math(False)
+
+
+def legend_above(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+    """In one row, for axes that have no room inside or beside them."""
+    if entries:
+        handles, texts = zip(*entries, strict=True)
+        place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False}
+        ax.legend(handles, texts, fontsize="small", ncols=len(entries), **place)
+
+
+def require(value: object, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"this figure draws a {kind.__name__}, got {type(value).__name__}. Pass what {source} "
+            "returns."
+        )

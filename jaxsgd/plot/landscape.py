@@ -1,0 +1,175 @@
+"""The paths of runs over the contours or the surface of their loss."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxsgd.plot import canvas
+from jaxsgd.plot.palette import BLACK, styles
+from jaxsgd.plot.records import Runs
+from jaxsgd.plot.scales import Scale
+from jaxsgd.plot.terrain import Terrain
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.settings import as_count
+
+if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+_LEVELS = 14
+_START: dict[str, Any] = {"marker": "o", "linestyle": "none", "color": BLACK, "mfc": "white"}
+
+
+def contours(
+    problem: Problem,
+    runs: Runs,
+    *,
+    by: str = "train_loss",
+    resolution: int = 64,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw paths over the contours of the training loss, measured on at most 1,024 rows.
+
+    With two parameters the optimum is computed and marked, or the legend says that none was found.
+    With more, the plane is the one through the end of the first path that is closest to all paths.
+
+    Args:
+        problem: What the runs were trained on.
+        runs: A `Run`, a dict of named `Run`s or a sweep's result, recorded with `probes.path`.
+        by: Of a sweep, each optimizer's best configuration by this metric is drawn, with its
+            first seed.
+        resolution: The number of points on each side of the grid.
+    """
+    terrain = Terrain.of(problem, runs, by, resolution)
+    ax = canvas.axes(ax, (8.5, 5.2))
+    _draw_contours(ax, terrain)
+    _draw_paths(ax, terrain)
+    return ax
+
+
+def surface(
+    problem: Problem,
+    runs: Runs,
+    *,
+    by: str = "train_loss",
+    resolution: int = 40,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw paths on the surface of the loss. As `contours`, but `ax` must be three-dimensional."""
+    if ax is not None and getattr(ax, "name", None) != "3d":
+        raise TypeError(f'ax must be 3-D, got {ax!r}. Use figure.add_subplot(projection="3d").')
+    terrain = Terrain.of(problem, runs, by, resolution)
+    space = canvas.axes(ax, (9, 5.8), projection="3d")
+    _draw_surface(space, terrain)
+    _draw_paths(space, terrain)
+    return space
+
+
+def animate(
+    problem: Problem,
+    runs: Runs,
+    *,
+    frames: int = 60,
+    by: str = "train_loss",
+    resolution: int = 64,
+    ax: Axes | None = None,
+) -> FuncAnimation:
+    """Animate `contours`, or `surface` if `ax` is 3-D, in at most `frames` frames.
+
+    Show it with `HTML(animation.to_jshtml())`, or write it with `animation.save("paths.gif")`.
+    """
+    from matplotlib.animation import FuncAnimation
+
+    frames = as_count("frames", frames)
+    terrain = Terrain.of(problem, runs, by, resolution)
+    ax = canvas.axes(ax, (8.5, 5.2))
+    (_draw_surface if ax.name == "3d" else _draw_contours)(ax, terrain)
+    lines: list[Any] = _draw_paths(ax, terrain)
+    tracks = [_lift(ax, terrain, path.points) for path in terrain.paths]
+    steps = np.unique(np.concatenate([path.steps for path in terrain.paths]))
+    shown = steps[np.linspace(len(steps) - 1, 0, min(frames, len(steps))).astype(int)[::-1]]
+
+    def show(step: int) -> list[Line2D]:
+        for line, track, path in zip(lines, tracks, terrain.paths, strict=True):
+            so_far = track[:, path.steps <= step]
+            (line.set_data_3d if ax.name == "3d" else line.set_data)(*so_far)
+        canvas.entitle(ax, f"Step {step:,}")
+        return lines
+
+    return FuncAnimation(ax.get_figure(root=True), show, shown.tolist(), interval=80)
+
+
+def _shades() -> Any:
+    """Pale greys, which leave colour to the paths."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return LinearSegmentedColormap.from_list("loss", ["#FFFFFF", "#AEB9C6"])
+
+
+def _draw_contours(ax: Axes, terrain: Terrain) -> None:
+    from matplotlib.colors import BoundaryNorm
+
+    ax.grid(False)
+    heights = np.ma.masked_invalid(terrain.heights)
+    scale = Scale.of(heights.compressed(), "linear")
+    # Closer together near the bottom, where the paths spend their time.
+    levels = scale.low + (scale.high - scale.low) * np.linspace(0, 1, _LEVELS) ** 3
+    across, up = terrain.grid.transpose(2, 0, 1)
+    ax.contourf(across, up, heights, levels, cmap=_shades(), norm=BoundaryNorm(levels, 256))
+    lines = ax.contour(
+        across, up, heights, levels[2:-1], colors="0.5", linewidths=0.5, linestyles="-"
+    )
+    ax.clabel(lines, levels[3:-1:2], fmt="%.3g", fontsize="x-small", colors="0.3")
+
+
+def _draw_surface(space: Any, terrain: Terrain) -> None:
+    space.computed_zorder = False  # Or the surface would hide the paths that lie on it.
+    heights = np.where(np.isfinite(terrain.heights), terrain.heights, np.nan)
+    space.plot_surface(
+        *terrain.grid.transpose(2, 0, 1),
+        heights,
+        cmap=_shades(),
+        edgecolor="0.55",
+        linewidth=0.15,
+        alpha=0.75,
+    )
+    # Look uphill from the lowest corner, a little to one side, so that the slope faces the reader.
+    corners = np.nan_to_num(heights[[0, 0, -1, -1], [0, -1, -1, 0]], nan=-np.inf)
+    space.view_init(elev=28, azim=25 + 90 * int(corners.argmax()))
+    space.set_box_aspect((1, 1, 0.7), zoom=0.97)
+    space.locator_params(nbins=5)
+    space.set_zlabel("loss")
+
+
+def _lift(ax: Axes, terrain: Terrain, points: np.ndarray) -> np.ndarray:
+    """The coordinates of points, with their loss if the axes have room for it."""
+    return np.vstack([points.T, terrain.loss(points)]) if ax.name == "3d" else points.T
+
+
+def _draw_paths(ax: Axes, terrain: Terrain) -> list[Line2D]:
+    style, lines = styles(path.name for path in terrain.paths), []
+    for path in terrain.paths:
+        own, track = style[path.name], _lift(ax, terrain, path.points)
+        (line,) = ax.plot(*track, linewidth=1.6, zorder=4, label=path.name, **own.line)
+        line.set(marker="x" if path.diverged else own.marker, markevery=[-1], markeredgewidth=1.5)
+        line.set(clip_on=False, in_layout=False)
+        lines.append(line)
+    starts = np.array([path.points[0] for path in terrain.paths])
+    entries = [(line, path.label) for line, path in zip(lines, terrain.paths, strict=True)]
+    entries.append((ax.plot(*_lift(ax, terrain, starts), zorder=5, **_START)[0], "start"))
+    if (optimum := terrain.optimum) is not None:
+        text = f"optimum ({optimum[0].round(6) + 0:.3g}, {optimum[1].round(6) + 0:.3g})"
+        if (optimum == optimum.clip(*terrain.view)).all():
+            entries.append((ax.plot(*_lift(ax, terrain, optimum[None]), **canvas.STAR)[0], text))
+        else:
+            entries.append(canvas.remark(f"{text}, out of view"))
+    elif not terrain.is_slice:
+        entries.append(canvas.remark("no finite optimum found"))
+    ax.set(xlim=terrain.view[:, 0], ylim=terrain.view[:, 1])
+    title = "The loss on a plane through the paths" if terrain.is_slice else ""
+    canvas.label(ax, *terrain.loss.plane.names, title)
+    canvas.legend(ax, entries)
+    return lines
