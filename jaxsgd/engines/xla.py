@@ -45,7 +45,7 @@ class XlaEngine:
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
         key = self.name, tile[:2], device, len(self._options)
         if key not in stage.compiled:
-            sharding = jax.sharding.SingleDeviceSharding(device)
+            sharding = jax.device_put(0, device).sharding
             function = jax.jit(
                 over_tile(stage, tile), out_shardings=sharding, compiler_options=self._options
             )

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxsgd.sweeps.layout import to_plain
 from jaxsgd.sweeps.tracing import Traced
+from jaxsgd.training.contents import Same, describe
 
 _ADDRESS = re.compile(r"(?: at )?0x[0-9a-f]{6,}")
+_DIFFERENTIATION = "custom_jvp", "custom_vjp", "remat"
 
 
 def digest(*values: Any) -> str:
@@ -48,9 +51,19 @@ def _parts(value: Any) -> Iterator[Any]:
         array = np.asarray(to_plain(value)[0] if isinstance(value, jax.Array) else value)
         yield f"{array.dtype}{array.shape}"
         yield array.ravel().view(np.uint8)
+    elif isinstance(value, types.CodeType):
+        yield from _parts((value.co_code, value.co_consts, value.co_names))
+    elif isinstance(value, Same):
+        yield from _parts(value.value if isinstance(value.value, jax.Array) else label(value.value))
     else:
-        # A function here is a rule of differentiation, whose result is in the gradient's jaxpr.
-        yield "function" if callable(value) else _ADDRESS.sub("", repr(value))
+        yield _ADDRESS.sub("", repr(value))
+
+
+def _parameter(primitive: str, value: Any) -> Any:
+    """A callback counts by its code. A rule of differentiation shows in the gradient's jaxpr."""
+    if primitive.startswith(_DIFFERENTIATION) and not isinstance(value, ClosedJaxpr | Jaxpr):
+        return None
+    return describe(value) if callable(value) else value
 
 
 def _equations(closed: Any, names: Sequence[str] | None) -> Iterator[Any]:
@@ -74,7 +87,9 @@ def _equations(closed: Any, names: Sequence[str] | None) -> Iterator[Any]:
     for number, equation in enumerate(_needed(jaxpr)):
         yield equation.primitive.name
         yield from read(equation.invars)
-        yield from _parts(sorted(item for item in equation.params.items() if item[0] != "name"))
+        for name, value in sorted(equation.params.items()):
+            if name != "name":
+                yield from _parts((name, _parameter(equation.primitive.name, value)))
         known |= {var: f"{number}.{index}" for index, var in enumerate(equation.outvars)}
     yield from read(jaxpr.outvars)
 
@@ -83,7 +98,7 @@ def _needed(jaxpr: Jaxpr) -> list[Any]:
     live = {id(var) for var in jaxpr.outvars}
     equations = []
     for equation in reversed(jaxpr.eqns):
-        if live.intersection(map(id, equation.outvars)):
+        if equation.effects or live.intersection(map(id, equation.outvars)):
             live.update(map(id, equation.invars))
             equations.append(equation)
     return equations[::-1]

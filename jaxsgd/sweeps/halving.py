@@ -50,7 +50,7 @@ class Halving:
             survives &= np.isfinite(costs)
             cuts = np.cumsum([len(book.pruned) for book in own])[:-1]
             for book, part in zip(own, np.split(survives, cuts), strict=True):
-                book.pruned |= ~part
+                book.pruned |= ~(part | _has_stopped(book, self.record(book.records, rung)))
 
     def _costs(self, book: Book, rung: int) -> np.ndarray:
         record = self.record(book.records, rung)
@@ -59,3 +59,10 @@ class Halving:
         out = book.pruned | (blown_up | ~np.isfinite(values)).any(axis=1)
         means = np.where(out[:, None], 0, values).mean(axis=1)
         return np.where(out, np.inf, direction(self.metric, self.mode) * means)
+
+
+def _has_stopped(book: Book, record: int) -> np.ndarray:
+    """The configurations whose runs `stop` had all ended by a record and so are complete."""
+    if (stopped_at := book.ends()["stopped_at"]) is None:
+        return np.zeros_like(book.pruned)
+    return ((stopped_at >= 0) & (stopped_at <= book.records[record])).all(axis=1)

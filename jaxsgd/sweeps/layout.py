@@ -12,13 +12,17 @@ from jaxsgd.training.data import PyTree
 
 
 class Leaf(NamedTuple):
-    """One array of one run. For a random key it is the key's data, and `key_type` its kind."""
+    """One array of one run. For a random key it is the key's data, and `key_type` its kind.
+
+    A Python float has a weak type, so it does not widen the arrays that it meets.
+    """
 
     name: str
     path: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: np.dtype
     key_type: str | None = None
+    weak_type: bool = False
 
 
 class Layout(NamedTuple):
@@ -34,15 +38,8 @@ class Layout(NamedTuple):
         leaves = []
         for (path, leaf), array in zip(paths, to_plain(tree), strict=True):
             key_type = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
-            leaves.append(
-                Leaf(
-                    jax.tree_util.keystr(path),
-                    tuple(map(_key, path)),
-                    array.shape,
-                    array.dtype,
-                    key_type,
-                )
-            )
+            name, keys = jax.tree_util.keystr(path), tuple(map(_key, path))
+            leaves.append(Leaf(name, keys, array.shape, array.dtype, key_type, type(leaf) is float))
         return cls(structure, tuple(leaves))
 
     @property

@@ -76,9 +76,9 @@ class Book:
 
     def status_codes(self) -> np.ndarray:
         """The place of each run's status in `STATUSES`."""
-        finished, diverged = self.reached == self.steps, self.ends()["diverged"]
-        over = finished | self.pruned[:, None]
-        return np.select([~over, diverged, ~finished], [3, 1, 2], 0).astype(np.int8)
+        pruned, diverged = self.pruned[:, None], self.ends()["diverged"]
+        over = pruned | (self.reached == self.steps)
+        return np.select([~over, diverged, pruned], [3, 1, 2], 0).astype(np.int8)
 
     def absorb(self, piece: Piece) -> None:
         """Write down a piece, in place of what was known of its runs."""

@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.engines.cost import Cost, Work, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
+from jaxsgd.sweeps.digests import digest
 from jaxsgd.sweeps.layout import Layout
 from jaxsgd.sweeps.tracing import Traced, depends, trace
 from jaxsgd.training import step
 from jaxsgd.training.loop import advance
 from jaxsgd.training.problem import Problem, parameters
-from jaxsgd.training.records import as_optimizer, outcome, record
+from jaxsgd.training.records import as_optimizer, eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, Trial
@@ -50,8 +50,9 @@ class Program:
     Attributes:
         initialize: Gives the model, from the `model_floats` alone. Groups can share it.
         begin: From the model to the carry.
+        finish: From the carry to the outcome.
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
-        parts: The user's functions, traced one by one so that a store can tell which has changed.
+        digests: Of the user's functions one by one, so that a store can tell which has changed.
         room: The most steps in a segment.
         pace: The seconds that one step of a tile was last seen to take, by engine and tile.
     """
@@ -59,7 +60,7 @@ class Program:
     def __init__(self, recipe: Recipe, share: Callable[[Stage], Stage]) -> None:
         self.recipe, settings = recipe, recipe.settings
         self.records = record_steps(0, recipe.steps, settings.record_every)
-        floats = {name: np.zeros((), jnp.result_type(float)) for name in sorted(recipe.floats)}
+        floats = dict.fromkeys(sorted(recipe.floats), 0.0)
         self._given = Layout.of(np.uint32(0)), Layout.of(floats), recipe.problem
         self.pace: dict[Any, float] = {}
 
@@ -72,42 +73,42 @@ class Program:
         )
         begin = self._trace(lambda trial, model: (step.begin(trial, *model),), *model.results)
         (self.carry,) = begin.results
-        self.parts = {"init": model} | self._trace_parts()
-        self.record, self.outcome = self.parts["evaluate or probes"].results
-        self.carry_axes = self._carry_axes(begin)
+        parts = {"init": model} | self._trace_parts()
+        self.digests = {name: digest(traced) for name, traced in parts.items()}
+        finish = self._trace(self._outcome, self.carry)
+        self.record, self.outcome = parts["evaluate or probes"].results[0], finish.results[0]
+        self.carry_axes = self._carry_axes(begin, parts["optimizer"])
 
         most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_ROOM
         most_legs = max(1, _RECORD_BYTES // self.record.nbytes)
         most = min(max(most, 16), most_legs * settings.record_every)
         self.room, self.max_legs = capacity(recipe.steps, settings.record_every, most)
-        self.cost = self._cost()
+        self.cost = self._cost(parts)
 
         by_config = [False] + [True] * len(self.model_floats) + [False] * len(recipe.problem.leaves)
         model_axes = Axes(seed=True, config=any(depends(model.jaxpr, by_config)))
         self.initialize = share(self._stage(model, [], [model_axes]))
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
+        self.finish = self._stage(finish, [self.carry_axes], [BY_RUN])
         self.order = share(self._order()) if settings.sampler else None
         self._advance: dict[EqualLegs | None, Stage] = {}
 
     def advance(self, legs: EqualLegs | None = None) -> Stage:
-        """From the carry, the rows and the legs to the carry, the records and the outcome.
+        """From the carry, the rows and the legs to the carry and the records.
 
         The legs are inputs, unless they are given here.
         """
         if legs not in self._advance:
             unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
 
-            def segment(trial: Trial, carry: Carry, rows: Any, legs: Any) -> tuple[Any, ...]:
-                carry, values = advance(trial, carry, rows, legs, unroll=unroll)
-                return carry, values, self._outcome(trial, carry)
-
+            segment = functools.partial(advance, unroll=unroll)
             sampler = self.recipe.settings.sampler
             rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
             blank = legs or Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)
             self._advance[legs] = self._stage(
                 self._trace(segment, self.carry, Layout.of(rows), Layout.of(blank)),
                 [self.carry_axes, BY_SEED, SHARED],
-                [self.carry_axes, BY_RUN, BY_RUN],
+                [self.carry_axes, BY_RUN],
             )
         return self._advance[legs]
 
@@ -139,7 +140,7 @@ class Program:
         )
         return traced.stage([BY_SEED, SHARED], [BY_SEED])
 
-    def _outcome(self, trial: Trial, carry: Carry) -> dict[str, Any]:
+    def _outcome(self, trial: Trial, carry: Carry) -> tuple[dict[str, Any]]:
         end = outcome(trial, carry)
         kept = {"diverged": end.diverged, "stopped_at": end.stopped_at}
         if self.recipe.keep_params:
@@ -147,7 +148,7 @@ class Program:
         best = end.best and end.best._asdict()
         if best and not self.recipe.keep_params:
             best = {"step": best["step"], "value": best["value"]}
-        return kept | {"best": best, "first_loss": carry.guard.first_loss}
+        return (kept | {"best": best, "first_loss": carry.guard.first_loss},)
 
     def _trace_parts(self) -> dict[str, Traced]:
         sampler = self.recipe.settings.sampler
@@ -166,7 +167,7 @@ class Program:
             return carry._replace(opt_state=opt_state), updates, trial.optimizer.init(carry.params)
 
         def measures(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
-            return record(trial, carry, batch)[1], self._outcome(trial, carry)
+            return record(trial, carry, batch)[1], eval_params(trial, carry)
 
         gradient = self._trace(loss, self.carry, *data.results)
         return {
@@ -176,7 +177,7 @@ class Program:
             "evaluate or probes": self._trace(measures, self.carry, *data.results),
         }
 
-    def _carry_axes(self, begin: Traced) -> list[Axes]:
+    def _carry_axes(self, begin: Traced, optimizer: Traced) -> list[Axes]:
         """Counters that every run agrees on have no axes, so what they feed is computed once."""
         names = [leaf.name for leaf in self.carry.leaves]
         first = depends(begin.jaxpr, [True] * len(begin.jaxpr.in_avals))
@@ -187,7 +188,7 @@ class Program:
             and not (in_lockstep and name.startswith(".opt_state") and leaf.shape == () and not own)
             for name, leaf, own in zip(names, self.carry.leaves, first, strict=True)
         ]
-        update = self.parts["optimizer"].jaxpr
+        update = optimizer.jaxpr
         before = sum(len(layout.leaves) for layout in self._given)
         while True:
             marked = [True] * len(update.in_avals)
@@ -197,22 +198,22 @@ class Program:
                 return [BY_RUN if flag else SHARED for flag in varies]
             varies = wider
 
-    def _cost(self) -> Cost:
+    def _cost(self, parts: dict[str, Traced]) -> Cost:
         loss, update, measures = (
-            count_work(self.parts[name].jaxpr.jaxpr)
+            count_work(parts[name].jaxpr.jaxpr)
             for name in ("loss", "optimizer", "evaluate or probes")
         )
         share = len(self.records) / self.recipe.steps
         products = loss.products + update.products + share * measures.products
         elements = loss.elements + update.elements + share * measures.elements
-        batch_bytes = self.parts["data"].results[0].nbytes
+        batch_bytes = parts["data"].results[0].nbytes
         sampler = self.recipe.settings.sampler
         scratch = 4 * loss.elements / max(1, self._microbatches())
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_legs * self.record.nbytes
         return Cost(
             work=Work(products, elements, loss.largest),
             steps=self.recipe.steps,
-            itemsize=max(x.dtype.itemsize for x in self.parts["loss"].results[1].leaves),
+            itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
             batch_bytes=batch_bytes if sampler else 0,

@@ -99,7 +99,9 @@ class _Round:
         for group, tile in dict.fromkeys(task[:2] for task in tasks):
             program = self._plan.groups[group].program
             hot = None if has_equal_legs(self._devices[0]) else program.advance()
-            for stage in filter(None, (hot, program.initialize, program.order, program.begin)):
+            for stage in filter(
+                None, (hot, program.initialize, program.order, program.begin, program.finish)
+            ):
                 self._jobs.put(functools.partial(self._kernel, group, tile, stage=stage))
         for task in tasks:
             self._jobs.put(functools.partial(self._run_task, task))

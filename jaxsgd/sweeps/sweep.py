@@ -172,5 +172,5 @@ def _fingerprint(group: Group, x64: bool, common: Callable[[], dict[str, str]]) 
         "probes": list(map(label, settings["probes"])),
         "jax_enable_x64": x64,
     }
-    parts = {name: as_digest(digest(traced)) for name, traced in group.program.parts.items()}
+    parts = {name: as_digest(text) for name, text in group.program.digests.items()}
     return common() | {name: repr(value) for name, value in settings.items()} | parts

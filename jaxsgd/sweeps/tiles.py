@@ -13,13 +13,13 @@ from jaxsgd.sweeps.ledger import Piece
 from jaxsgd.sweeps.planner import Group
 from jaxsgd.sweeps.program import Program
 from jaxsgd.training.records import settle
-from jaxsgd.training.timeline import EqualLegs, next_segment
+from jaxsgd.training.timeline import EqualLegs, Segment, next_segment
 
 _SEGMENT_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 1.0
-_CHECKPOINT_BYTES_PER_SECOND = 4e6  # A larger carry is saved less often.
-# Rough speeds, by whether the device is a CPU: multiply-adds and other elements per second.
-_SPEEDS = {True: (2e10, 2e9), False: (3e12, 1e11)}
+_CHECKPOINT_BYTES_PER_SECOND = 4e6  # A larger checkpoint is made less often.
+# Rough speeds: multiply-adds and other elements per second, and the least seconds for a step.
+_CPU_SPEED, _ACCELERATOR_SPEED = (2e10, 2e9, 1e-7), (3e12, 1e11, 2e-5)
 
 
 class Task(NamedTuple):
@@ -57,96 +57,110 @@ def run_task(
     task: Task, group: Group, all_seeds: np.ndarray, past: Piece | None, worker: Worker
 ) -> Iterator[Piece]:
     """Yield checkpoints on the way, if asked to, and then the runs at the end or the halt."""
-    program, tile, kernel = group.program, task.tile, worker.kernel
-    sampler, records = program.recipe.settings.sampler, program.records
-    # A tile at the edge of the grid is filled up with copies of its last runs.
-    rows = np.minimum(np.arange(tile.configs), len(task.configs) - 1)
-    columns = np.minimum(np.arange(tile.seeds), len(task.seeds) - 1)
-    seeds = all_seeds[task.seeds[columns]].astype(np.uint32)
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    floats = {
-        n: x[task.configs[rows]].astype(dtype) for n, x in sorted(group.points.floats.items())
-    }
-    given = seeds, *floats.values(), *worker.data
-    shape = len(task.seeds), len(task.configs)
-
-    def to_host(array: Any) -> np.ndarray:
-        own = np.asarray(array)[: shape[0], : shape[1]]
-        return own.reshape(shape[0] * shape[1], *own.shape[2:])
-
-    if past is None:
-        model_floats = (floats[name] for name in program.model_floats)
-        model = kernel(program.initialize)(seeds, *model_floats, *worker.data)
-        carry, step, history = kernel(program.begin)(*given, *model), 0, []
-    else:
-        places = columns[:, None] * shape[1] + rows
-        carry = [
-            x[places] if axes == BY_RUN else x[0]
-            for x, axes in zip(past.carry, program.carry_axes, strict=True)
-        ]
-        step, history = past.step, [past.history]
-    taken = sum(part[0].shape[1] for part in history)
-    last = int(np.searchsorted(records, task.stop, "right"))
-
-    def piece() -> Piece:
-        outcome = list(map(to_host, ends))
-        end = program.outcome.structure.unflatten(outcome)
-        joined = [np.concatenate(parts, axis=1) for parts in zip(*history, strict=True)]
-        if joined[0].shape[1] < taken:  # Every run has stopped, and `settle` fills in the rest.
-            joined = [np.take(x, np.arange(taken), axis=1, mode="clip") for x in joined]
-        values = program.record.structure.unflatten(joined)
-        values = settle(values, records[:taken], end["first_loss"], end["stopped_at"])
-        parked = (
-            []
-            if step == records[-1]
-            else [
-                to_host(x)
-                if axes == BY_RUN
-                else np.broadcast_to(x, (shape[0] * shape[1], *x.shape))
-                for x, axes in zip(carry, program.carry_axes, strict=True)
-            ]
-        )
-        return Piece(step, *task.runs(), jax.tree.leaves(values), outcome, parked)
-
-    equal, pace_key = has_equal_legs(worker.device), (group.engine.name, tile)
-    guess = _guess_pace(program, tile, worker.device)
-    saved_bytes = tile.seeds * tile.configs * (program.carry.nbytes + taken * program.record.nbytes)
-    save_every = max(_CHECKPOINT_SECONDS, saved_bytes / _CHECKPOINT_BYTES_PER_SECOND)
-    saved_at = time.monotonic()
-    while True:
-        # Each length of equal legs is a compilation, so those keep to the guess.
-        pace = guess if equal else program.pace.get(pace_key, guess)
-        most = min(max(int(_SEGMENT_SECONDS / pace), 1), program.room)
-        segment = next_segment(records[:last], step, taken, most, program.max_legs, equal=equal)
-        legs = segment.legs
-        advance = kernel(program.advance(legs if isinstance(legs, EqualLegs) else None))
-        order = program.order and kernel(program.order)
-        began = time.monotonic()
-        feed = order(seeds, sampler.cursor(step)) if order and sampler else ()
-        results = advance(*given, *carry, *feed, *jax.tree.leaves(legs))
-        split = len(carry) + len(program.record.leaves)
-        carry, values, ends = results[: len(carry)], results[len(carry) : split], results[split:]
-        history.append([to_host(x)[:, : len(segment.records)] for x in values])
-        now = time.monotonic()
-        if segment.stop > step:
-            program.pace[pace_key] = max((now - began) / (segment.stop - step), pace / 16)
-        step, taken = segment.stop, segment.records.stop
-        stopped_at = program.outcome.structure.unflatten(ends)["stopped_at"]
-        if stopped_at is not None and np.asarray(stopped_at).min() >= 0:
-            step, taken = int(records[-1]), len(records)
-        worker.report((min(step, task.stop) - segment.start) * len(task.configs) * len(task.seeds))
-        if step >= task.stop or (step and worker.halt.is_set()):
-            yield piece()
-            return
-        if worker.checkpoints and step and now - saved_at > save_every:
-            yield piece()
+    program, runs = group.program, _Runs(task, group, all_seeds, past, worker)
+    count = len(task.configs) * len(task.seeds)
+    records = program.records[program.records <= task.stop]
+    equal, key = has_equal_legs(worker.device), (group.engine.name, task.tile)
+    guess, saved_at = _guess_pace(program, task.tile, worker.device), time.monotonic()
+    while runs.step < task.stop and not (runs.step and worker.halt.is_set()):
+        size = count * (program.carry.nbytes + runs.taken * program.record.nbytes)
+        wait = max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_BYTES_PER_SECOND)
+        if (
+            worker.checkpoints
+            and runs.step > max(task.start, 0)
+            and time.monotonic() > saved_at + wait
+        ):
+            yield runs.piece()
             saved_at = time.monotonic()
+        # Each length of equal legs is a compilation, so those keep to the guess.
+        pace = guess if equal else program.pace.get(key, guess)
+        most = min(max(int(_SEGMENT_SECONDS / pace), 1), program.room)
+        segment = next_segment(records, runs.step, runs.taken, most, program.max_legs, equal=equal)
+        seconds = runs.advance(segment)
+        if segment.stop > segment.start:
+            program.pace[key] = max(seconds / (segment.stop - segment.start), pace / 16)
+            if runs.have_stopped():
+                runs.step, runs.taken = task.stop, len(records)
+        worker.report((runs.step - segment.start) * count)
+    yield runs.piece()
+
+
+class _Runs:
+    """The runs of a task, as an engine holds them.
+
+    A tile at the edge of the grid is filled up with copies of its last runs.
+    """
+
+    def __init__(
+        self, task: Task, group: Group, all_seeds: np.ndarray, past: Piece | None, worker: Worker
+    ) -> None:
+        program, kernel = group.program, worker.kernel
+        self._task, self._program, self._kernel = task, program, kernel
+        configs = np.minimum(np.arange(task.tile.configs), len(task.configs) - 1)
+        seeds = np.minimum(np.arange(task.tile.seeds), len(task.seeds) - 1)
+        self._seeds = all_seeds[task.seeds[seeds]].astype(np.uint32)
+        dtype, chosen = jax.dtypes.canonicalize_dtype(float), task.configs[configs]
+        floats = {n: x[chosen].astype(dtype) for n, x in sorted(group.points.floats.items())}
+        self._given = self._seeds, *floats.values(), *worker.data
+        if past is None:
+            model_floats = (floats[name] for name in program.model_floats)
+            model = kernel(program.initialize)(self._seeds, *model_floats, *worker.data)
+            self._carry = kernel(program.begin)(*self._given, *model)
+        else:
+            places = seeds[:, None] * len(task.configs) + configs
+            parked = zip(past.carry, program.carry_axes, strict=True)
+            self._carry = [x[places] if axes == BY_RUN else x[0] for x, axes in parked]
+        self._history = [past.history] if past else []
+        self.step: int = past.step if past else 0
+        self.taken: int = past.history[0].shape[1] if past else 0
+
+    def advance(self, segment: Segment) -> float:
+        """Run a segment, and return the seconds that it took, apart from compiling."""
+        program, legs = self._program, segment.legs
+        advance = self._kernel(program.advance(legs if isinstance(legs, EqualLegs) else None))
+        order, sampler = (
+            program.order and self._kernel(program.order),
+            program.recipe.settings.sampler,
+        )
+        began = time.monotonic()
+        rows = order(self._seeds, sampler.cursor(self.step)) if order and sampler else ()
+        results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(legs))
+        self._carry, values = results[: len(self._carry)], results[len(self._carry) :]
+        self._history.append([self._to_host(x)[:, : len(segment.records)] for x in values])
+        self.step, self.taken = segment.stop, segment.records.stop
+        return time.monotonic() - began
+
+    def have_stopped(self) -> bool:
+        if not self._program.recipe.settings.stop:
+            return False
+        carry = self._program.carry.structure.unflatten(self._carry)
+        return bool(np.asarray(carry.plateau.stopped_at).min() >= 0)
+
+    def piece(self) -> Piece:
+        program, (configs, seeds) = self._program, self._task.runs()
+        outcome = list(map(self._to_host, self._kernel(program.finish)(*self._given, *self._carry)))
+        end = program.outcome.structure.unflatten(outcome)
+        joined = [np.concatenate(parts, axis=1) for parts in zip(*self._history, strict=True)]
+        values = program.record.structure.unflatten(joined)
+        values = settle(values, program.records[: self.taken], end["first_loss"], end["stopped_at"])
+        parked = []
+        if self.step < program.recipe.steps:
+            carry = program.carry.structure.unflatten(self._carry)._replace(
+                step=np.int32(self.step)
+            )
+            parked = [
+                self._to_host(x) if axes == BY_RUN else np.broadcast_to(x, (len(seeds), *x.shape))
+                for x, axes in zip(jax.tree.leaves(carry), program.carry_axes, strict=True)
+            ]
+        return Piece(self.step, configs, seeds, jax.tree.leaves(values), outcome, parked)
+
+    def _to_host(self, array: Any) -> np.ndarray:
+        own = np.asarray(array)[: len(self._task.seeds), : len(self._task.configs)]
+        return own.reshape(own.shape[0] * own.shape[1], *own.shape[2:])
 
 
 def _guess_pace(program: Program, tile: Tile, device: jax.Device) -> float:
     """The seconds for one step of a tile, before any has been timed."""
-    work, (products, elements) = program.cost.work, _SPEEDS[device.platform == "cpu"]
-    launches = 1e-7 if device.platform == "cpu" else 2e-5
-    return (
-        tile.seeds * tile.configs * (work.products / products + work.elements / elements) + launches
-    )
+    products, elements, least = _CPU_SPEED if device.platform == "cpu" else _ACCELERATOR_SPEED
+    work = program.cost.work
+    return least + tile.seeds * tile.configs * (work.products / products + work.elements / elements)

@@ -37,7 +37,10 @@ def trace(function: Callable[..., tuple[Any, ...]], *arguments: Layout) -> Trace
         results.extend(map(Layout.of, trees))
         return to_plain(trees)
 
-    shapes = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tree.leaves] for tree in arguments]
+    shapes = [
+        [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in tree.leaves]
+        for tree in arguments
+    ]
     return Traced(jax.make_jaxpr(flat)(*shapes), arguments, tuple(results))
 
 

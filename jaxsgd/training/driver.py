@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxsgd.training.loader import MAX_BATCHES, Loader
-from jaxsgd.training.records import Outcome
 from jaxsgd.training.rollout import FEED_ROWS
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry
@@ -24,7 +23,7 @@ def drive(
     step: int,
     records: np.ndarray,
     loader: Loader | None,
-) -> tuple[Carry, dict[str, np.ndarray], Outcome, np.ndarray]:
+) -> tuple[Carry, dict[str, np.ndarray], np.ndarray]:
     """Run from `step` through `records`, and return those that were reached with their values.
 
     JAX returns from a call before it has finished, so a loader's next batches are read while the
@@ -48,16 +47,17 @@ def drive(
         if loader:
             loader.drop(part.stop - step)
         previous = carry
-        carry, values, end = segment(carry, feed, part.legs, room)
+        carry, values = segment(carry, feed, part.legs, room)
         parts.append((values, len(part.records)))
         step, taken = part.stop, part.records.stop
         jax.block_until_ready(previous.step)  # Stay one segment ahead, so that Ctrl-C is prompt.
-        if end.stopped_at is not None and end.stopped_at >= 0:
+        if step and carry.plateau and carry.plateau.stopped_at.item() >= 0:
             carry = carry._replace(step=records[-1])
             break
 
-    def join(name: str) -> np.ndarray:
-        values = np.concatenate([np.asarray(values[name])[:count] for values, count in parts])
-        return values[np.minimum(np.arange(len(records)), len(values) - 1)]
-
-    return carry, {name: join(name) for name in parts[0][0]}, end, records
+    # `settle` fills in the records of a run that stopped early.
+    history = {
+        name: np.concatenate([np.asarray(values[name])[:count] for values, count in parts])
+        for name in parts[0][0]
+    }
+    return carry, history, records

@@ -17,6 +17,7 @@ class Loader:
     def __init__(self, batches: Iterable[PyTree]) -> None:
         self._batches = _cycle(batches)
         self._held: list[PyTree] = []
+        self.last: PyTree = None
 
     def peek(self, most: int, *, more_needed: bool) -> tuple[PyTree, int, bool]:
         """Stack up to `most` of the next batches that have one shape.
@@ -40,6 +41,7 @@ class Loader:
         return stack, count, (count < most or more_needed) and not self._hold(count + 1)
 
     def drop(self, count: int) -> None:
+        self.last = self._held[max(count - 1, 0)]
         del self._held[:count]
 
     def _hold(self, count: int) -> bool:

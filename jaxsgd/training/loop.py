@@ -68,7 +68,8 @@ def advance(
         else:
             carry, values = lax.cond(recorded, measure, skip, carry)
         if before.plateau is not None:  # A stopped run stands still while its neighbours go on.
-            carry = select(before.plateau.stopped_at < 0, carry, before)._replace(step=carry.step)
+            still = select(before.plateau.stopped_at < 0, carry, before)
+            carry = still._replace(step=carry.step, guard=carry.guard)
         return carry, values
 
     if isinstance(legs, EqualLegs):

@@ -12,33 +12,26 @@ from jaxsgd.training.metrics import direction
 from jaxsgd.training.trees import all_finite, select
 
 BLOW_UP = 1e3
-_MEMORY = 256  # Examples that the average looks back over.
-_CLIP = 100.0  # Less than _MEMORY, so that one outlying row cannot condemn a run.
 
 
 class Guard(NamedTuple):
-    """Tells a blow-up from a spike that recovers.
+    """The loss that a run began with, by which to judge where it ends.
 
-    `strain` is a moving average of the loss in units of `BLOW_UP * max(reference, 1)`. Each term
-    is clipped, so the average forgets even an infinite spike. A run that ends with a strain above
-    1, or with parameters that are not finite, has diverged.
+    Only the end counts, so a spike that recovers is not divergence.
     """
 
     first_loss: jax.Array
     reference: jax.Array
-    strain: jax.Array
 
-    def observe(self, loss: jax.Array, step: jax.Array, batch_size: int | None) -> Self:
-        first_loss = jnp.where(step == 0, loss, self.first_loss)
-        limit = BLOW_UP * jnp.maximum(jnp.abs(first_loss), self.reference)
-        excess = jax.lax.stop_gradient(jnp.maximum(loss / limit, 0))
-        excess = jnp.where(excess < _CLIP, excess, _CLIP)  # NaN counts as the worst case.
-        weight = min(1.0, (batch_size or 32) / _MEMORY)
-        strain = self.strain + weight * (excess - self.strain)
-        return self._replace(first_loss=first_loss, strain=strain)
+    def observe(self, loss: jax.Array, step: jax.Array) -> Self:
+        return self._replace(first_loss=jnp.where(step == 0, loss, self.first_loss))
 
-    def diverged(self, params: PyTree) -> jax.Array:
-        return (self.strain > 1) | ~all_finite(params)
+    def diverged(self, params: PyTree, state: PyTree, loss: jax.Array) -> jax.Array:
+        limit = BLOW_UP * jnp.fmax(jnp.fmax(jnp.abs(self.first_loss), self.reference), 1)
+        sound = all_finite((params, loss)) & (loss.astype(limit.dtype) <= limit)
+        for leaf in jax.tree.leaves(state):  # A state may well hold an infinity, but not NaN.
+            sound &= (leaf == leaf).all() if jnp.issubdtype(leaf.dtype, jnp.inexact) else True
+        return ~sound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +95,4 @@ class Best(NamedTuple):
     value: jax.Array
 
     def observe(self, candidate: "Best", sign: int) -> "Best":
-        better = (sign * candidate.value < sign * self.value) | (
-            jnp.isnan(self.value) & ~jnp.isnan(candidate.value)
-        )
-        return select(better, candidate, self)
+        return select(sign * candidate.value < sign * self.value, candidate, self)

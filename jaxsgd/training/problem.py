@@ -112,7 +112,13 @@ class Problem:
         if self.has_state:
             if not (isinstance(value, tuple) and len(value) == 2):
                 raise TypeError("with has_state=True, loss must return the pair (value, state).")
-            value, state = value
+            value, after = value
+            if len(structures := {jax.tree.structure(tree) for tree in (state, after)}) > 1:
+                raise TypeError(
+                    f"loss must return a state with the structure that init gave it, got "
+                    f"{' and '.join(map(str, structures))}. Have init return all of it."
+                )
+            state = after
         return _as_mean(value, "loss"), state
 
     def metrics(
@@ -132,7 +138,7 @@ class Problem:
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         table, source = (self.data, None) if self._holds_rows else (None, self.data)
-        traced = {name: value for name, value in self.hyperparams.items() if is_traced(value)}
+        traced = {n: x for n, x in self.hyperparams.items() if is_traced(x) or _is_table(x)}
         static = tuple(item for item in self.hyperparams.items() if item[0] not in traced)
         functions = (self.init, self.loss, self.evaluate, source)
         return (table, self.eval_data, traced), (*functions, self.has_state, static)
@@ -188,10 +194,14 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     }
 
 
-def is_traced(value: object) -> bool:
+def is_traced(value: Any) -> bool:
     """Whether a hyperparameter is an input of the compiled program instead of a part of it."""
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    return isinstance(value, float) or (is_array and jnp.issubdtype(value.dtype, jnp.inexact))  # type: ignore[attr-defined]
+    return isinstance(value, float) or (is_array and jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, np.ndarray | jax.Array) and value.ndim > 0
 
 
 def _as_array(leaf: Any) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxsgd.training.data import PyTree, count_rows
 from jaxsgd.training.metrics import require_metric
 from jaxsgd.training.monitors import Best
 from jaxsgd.training.sampling import Stream, stream_key
-from jaxsgd.training.step import Carry, Snapshot, Tally, Trial, step
+from jaxsgd.training.step import Carry, Snapshot, Tally, Trial, sample_loss, step
 from jaxsgd.training.trees import even_size, mean_over_rows, select
 
 Record = dict[str, jax.Array]
@@ -57,21 +57,23 @@ def as_optimizer(optimizer: Any) -> Any:
     return optimizer if keep else optax.with_extra_args_support(optimizer)
 
 
-def outcome(trial: Trial, carry: Carry) -> Outcome:
+def outcome(trial: Trial, carry: Carry, batch: PyTree = None) -> Outcome:
+    """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
     return Outcome(
-        params=_eval_params(trial, carry),
+        params=eval_params(trial, carry),
         state=carry.state,
         best=carry.best,
-        diverged=carry.guard.diverged(carry.params),
+        diverged=carry.guard.diverged(carry.params, carry.state, sample_loss(trial, carry, batch)),
         stopped_at=None if carry.plateau is None else carry.plateau.stopped_at,
     )
 
 
 def record(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
     """Measure the run, and let the monitors see the result. `batch` is the next step's."""
-    settings, tally, params = trial.settings, carry.tally, _eval_params(trial, carry)
+    settings, tally, params = trial.settings, carry.tally, eval_params(trial, carry)
+    count = jnp.maximum(carry.step - tally.since, 1).astype(tally.total.dtype)
     # At step 0 there is no loss yet. `settle` puts the first batch's there.
-    values = {"train_loss": tally.total / jnp.maximum(carry.step - tally.since, 1)}
+    values = {"train_loss": tally.total / count}
     for name, rows in trial.problem.eval_data.items():
         metrics = _evaluate(trial, params, carry.state, rows)
         _add(values, {f"{name}_{metric}": value for metric, value in metrics.items()})
@@ -82,12 +84,12 @@ def record(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
 
     def watched(metric: str) -> tuple[jax.Array, Any]:
         require_metric(metric, [name for name, value in values.items() if not value.shape])
-        return values[metric], metric != "train_loss" or carry.step > 0
+        return values[metric].astype(count.dtype), metric != "train_loss" or carry.step > 0
 
     best, plateau = carry.best, carry.plateau
     if best is not None and settings.keep_best:
         value, known = watched(settings.keep_best[0])
-        now = Best(params, carry.state, carry.step, jnp.where(known, value, jnp.nan))
+        now = Best(params, carry.state, carry.step, jnp.where(known, value, best.value))
         best = best.observe(now, sign=settings.keep_best[1])
     if plateau is not None and settings.stop:
         value, known = watched(settings.stop.metric)
@@ -101,11 +103,13 @@ def settle(
 ) -> dict[str, Any]:
     """Fill in the loss at step 0, and repeat the record at which a run stopped.
 
-    The axes of `first_loss` and `stopped_at` count runs, and lead those of the history.
+    The history may end early if every run has stopped. The axes of `first_loss` and `stopped_at`
+    count runs, and lead those of the history.
     """
     first_loss = xp.asarray(first_loss)[..., None]
     values = {name: x for name, x in history.items() if name != "step"}
-    values["train_loss"] = xp.where(steps == 0, first_loss, values["train_loss"])
+    loss = values["train_loss"]
+    values["train_loss"] = xp.where(steps[: loss.shape[-1]] == 0, first_loss, loss)
     if stopped_at is None:
         return values
     stopped_at = xp.asarray(stopped_at)[..., None]
@@ -119,7 +123,9 @@ def settle(
     }
 
 
-def _eval_params(trial: Trial, carry: Carry) -> PyTree:
+def eval_params(trial: Trial, carry: Carry) -> PyTree:
+    """The parameters that are evaluated and returned."""
+
     def is_schedule_free(node: object) -> bool:
         return isinstance(node, optax.contrib.ScheduleFreeState)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.metrics import direction
 from jaxsgd.training.monitors import Stop
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, parameters
 from jaxsgd.training.sampling import MODES, Sampler
 
 MAX_STEPS = 2**31 - 1
@@ -54,8 +54,12 @@ def resolve(
     keep_best: str | tuple[str, str] | None = None,
     stop: Stop | None = None,
     sharding: jax.sharding.NamedSharding | None = None,
+    **unknown: Any,
 ) -> tuple[Settings, int]:
     """Return the settings and the number of steps."""
+    if unknown:
+        known = ", ".join(list(parameters(resolve))[1:])
+        raise TypeError(f"there is no option {next(iter(unknown))!r}. The options are {known}.")
     if not isinstance(problem, Problem):
         raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
     if sampling not in MODES:

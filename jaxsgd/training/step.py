@@ -16,7 +16,8 @@ from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.trees import all_finite, like, mean_over_rows, select
 
-_REFERENCE_ROWS = 16
+_SMALL_BATCH = 16  # The loss of fewer rows says little about its usual size.
+_SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 128
 _PLAIN_SUM = 1024  # Float32 adds this many losses accurately with no compensation.
 
 
@@ -79,21 +80,52 @@ def begin(trial: Trial, params: PyTree, state: PyTree) -> Carry:
     settings, dtypes, master = trial.settings, Dtypes.of(params), widen(params)
     zero = jnp.zeros((), float)
     half = np.float16 in ((settings.compute_dtype,) if settings.compute_dtype else dtypes.leaves)
-    return Carry(
+    opt_state = trial.optimizer.init(master)
+    if isinstance(opt_state, optax.LookaheadState) != isinstance(params, optax.LookaheadParams):
+        raise TypeError(
+            "optax.lookahead and optax.LookaheadParams go together. Have init return "
+            "LookaheadParams.init_synced(params), and have the loss read params.fast."
+        )
+    carry = Carry(
         params=master,
         state=state,
-        opt_state=jax.tree.map(jnp.asarray, trial.optimizer.init(master)),
-        step=np.int32(0),
+        opt_state=jax.tree.map(jnp.asarray, opt_state),
+        step=jnp.int32(0),
         tally=Tally(zero, zero, np.int32(0)),
-        guard=Guard(zero, jnp.fmax(zero + 1, _reference_loss(trial, params, state)), zero),
+        guard=Guard(zero, zero),
         dtypes=dtypes,
         loss_scale=LossScale() if half else None,
-        best=Best(params, state, jnp.int32(0), zero + jnp.nan) if settings.keep_best else None,
+        best=settings.keep_best
+        and Best(params, state, jnp.int32(0), zero + settings.keep_best[1] * np.inf),
         plateau=Plateau.start(zero.dtype) if settings.stop else None,
     )
+    if settings.sampler and settings.sampler.batch_size < _SMALL_BATCH:
+        return carry._replace(guard=Guard(zero, abs(sample_loss(trial, carry)).astype(float)))
+    return carry
 
 
-def fetch(trial: Trial, step: jax.Array, item: PyTree) -> PyTree:
+def sample_loss(trial: Trial, carry: Carry, batch: PyTree = None) -> jax.Array:
+    """The loss on rows from all over the table, on the latest fresh batches, or on `batch`."""
+    sampler, size = trial.settings.sampler, trial.settings.batch_size
+    count = int(np.clip(_SAMPLE_ROWS // (size or _SMALL_BATCH), 1, _SAMPLE_BATCHES))
+    carry, key = jax.lax.stop_gradient(carry), stream_key(trial.seed, Stream.EVALUATION)
+
+    def loss(step: Any, item: PyTree) -> jax.Array:
+        return _loss(trial, carry, carry.params, fetch(trial, step, item), key)
+
+    if sampler:
+        shape = min(count, -(-sampler.rows // sampler.batch_size)), sampler.batch_size
+        rows = np.arange(np.prod(shape)) * sampler.rows // np.prod(shape)
+        losses = jax.lax.map(lambda x: loss(None, x), rows.astype(np.int32).reshape(shape))
+    elif callable(trial.problem.data):
+        steps = jnp.maximum(carry.step - 1 - np.arange(count, dtype=np.int32), 0)
+        losses = jax.lax.map(lambda step: loss(step, None), steps)
+    else:
+        losses = loss(None, batch)
+    return jax.lax.stop_gradient(losses.mean())
+
+
+def fetch(trial: Trial, step: Any, item: PyTree) -> PyTree:
     """The batch of a step. `item` is its rows, or a loader's batch, or `None`."""
     problem = trial.problem
     if trial.settings.sampler:
@@ -126,7 +158,7 @@ def step(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
         opt_state=new[2],
         step=carry.step + 1,
         tally=carry.tally.add(seen, compensated=settings.record_every > _PLAIN_SUM),
-        guard=carry.guard.observe(seen, carry.step, settings.batch_size),
+        guard=carry.guard.observe(seen, carry.step),
         loss_scale=loss_scale,
     )
     return after, Snapshot(carry.step, *old, batch, key, loss, grads, updates, trial.problem)
@@ -156,6 +188,8 @@ def update(
     trial: Trial, carry: Carry, loss: Any, grads: PyTree, value_fn: Callable[[PyTree], Any]
 ) -> tuple[PyTree, optax.OptState]:
     """Ask the optimizer for its updates, with all that a line search or a plateau rule needs."""
+    if isinstance(grads, optax.LookaheadParams):
+        grads = grads.fast
     return trial.optimizer.update(
         grads, carry.opt_state, carry.params, value=loss, grad=grads, value_fn=value_fn
     )
@@ -178,18 +212,3 @@ def _loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree, key: Any) -
         return _objective(trial, carry, params, state, chunk, key, index)
 
     return mean_over_rows(part, carry.state, batch, trial.settings.microbatch_size)[0]
-
-
-def _reference_loss(trial: Trial, params: PyTree, state: PyTree) -> Any:
-    """The size of the initial loss, where the first batch is too small to be trusted with it."""
-    sampler = trial.settings.sampler
-    if sampler is None or 2 * sampler.batch_size > _REFERENCE_ROWS:
-        return 0.0
-    shape = (2 * _REFERENCE_ROWS // sampler.batch_size, sampler.batch_size)
-    rows = np.linspace(0, sampler.rows - 1, np.prod(shape)).astype(np.int32).reshape(shape)
-    key = stream_key(trial.seed, Stream.EVALUATION)
-    losses = jax.lax.map(
-        lambda batch: trial.problem.objective(params, state, batch, key)[0],
-        take_rows(trial.problem.data, jnp.asarray(rows)),
-    )
-    return jax.lax.stop_gradient(jnp.abs(losses).mean())

@@ -144,6 +144,9 @@ def resume(
     sampler = run.settings.sampler
     if sampler and sampler.rows != problem.rows:
         raise ValueError(f"the run was on {sampler.rows} rows, and this is {problem}.")
+    expected = jax.eval_shape(lambda: as_optimizer(optimizer).init(run.carry.params))
+    if len({jax.tree.structure(tree) for tree in (expected, run.opt_state)}) > 1:
+        raise ValueError("the run's state is another optimizer's. Resume it with the same kind.")
     more = count_steps(problem, run.settings.batch_size, steps, epochs)
     return _train(
         problem, optimizer, run.settings, run.seed, as_count("steps", run.steps + more), run
@@ -174,15 +177,13 @@ class _Stages:
         def segment(trial: Trial, carry: Carry, feed: Any, legs: Any, room: int) -> Any:
             if settings.sampler:
                 feed = settings.sampler.batches(trial.seed, feed, room + 1)
-            carry, values = advance(trial, carry, feed, legs)
-            return carry, values, outcome(trial, carry)
+            return advance(trial, carry, feed, legs)
 
         def whole(trial: Trial, carry: Carry, start: int, stop: int) -> Any:
-            records = record_steps(start, stop, settings.record_every)
-            carry, values = rollout(trial, carry, start, records)
-            return carry, values, outcome(trial, carry)
+            return rollout(trial, carry, start, record_steps(start, stop, settings.record_every))
 
         self.start, self.segment, self.whole = stage(start), stage(segment, 3), stage(whole, 1, 2)
+        self.outcome = stage(outcome)
 
 
 def _train(
@@ -207,10 +208,11 @@ def _train(
         if traced and loader:
             raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
         if traced:
-            carry, history, end = stages.whole(arrays, seed, carry, start, stop)
+            carry, history = stages.whole(arrays, seed, carry, start, stop)
         else:
             segment = functools.partial(stages.segment, arrays, seed)
-            carry, history, end, records = drive(segment, settings, carry, start, records, loader)
+            carry, history, records = drive(segment, settings, carry, start, records, loader)
+        end = stages.outcome(arrays, seed, carry, loader and loader.last)
 
     xp: Any = jnp if traced else np
     history = {"step": records, **history}

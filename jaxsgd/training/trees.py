@@ -21,14 +21,21 @@ def select(condition: Any, new: Tree, old: Tree) -> Tree:
 
 
 def like(tree: Tree, template: PyTree) -> Tree:
-    """Cast the leaves whose dtypes differ from the template's. Random keys pass through."""
-    return jax.tree.map(
-        lambda leaf, old: (
-            leaf if getattr(leaf, "dtype", None) == old.dtype else jnp.asarray(leaf, old.dtype)
-        ),
-        tree,
-        template,
-    )
+    """Cast a carried tree back to the dtypes that it began with. Random keys pass through."""
+
+    def cast(path: jax.tree_util.KeyPath, leaf: Any, old: Any) -> Any:
+        if getattr(leaf, "dtype", None) == old.dtype:
+            return leaf
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) > jnp.issubdtype(
+            old.dtype, jnp.inexact
+        ):
+            raise TypeError(
+                f"the state at {jax.tree_util.keystr(path)} starts as {old.dtype} and becomes "
+                f"{jnp.result_type(leaf)}, which would be truncated. Start it as a float, like 0.0."
+            )
+        return jnp.asarray(leaf, old.dtype)
+
+    return jax.tree.map_with_path(cast, tree, template)
 
 
 def all_finite(tree: PyTree) -> jax.Array:

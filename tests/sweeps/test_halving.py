@@ -41,6 +41,17 @@ def test_diverged_configurations_never_survive(bowl, engine):
     assert result.history.train_loss[:3, 0, 21:].isnull().all()
 
 
+@pytest.mark.parametrize(
+    "rates", [[0.9, 0.8, 0.7, 1e-3, 2e-3, 3e-3], [1e-3, 0.7, 2e-3, 0.9, 3e-3, 0.8]]
+)
+def test_runs_that_have_stopped_are_complete_whatever_their_neighbours(bowl, engine, rates):
+    rules = {"halving": sg.Halving("train_loss"), "stop": sg.Stop("train_loss", target=0.1)}
+    space = sg.grid(sg.sgd, learning_rate=rates)
+    result = sg.sweep(bowl, space, seeds=1, steps=64, engine=engine, **rules)
+    assert result.status[:, 0].values.tolist() == ["ok" if x > 0.5 else "pruned" for x in rates]
+    np.testing.assert_allclose(result.params(rates.index(0.7), 0), 0.3**2, rtol=1e-5)
+
+
 def test_a_factor_of_one_is_refused():
     with pytest.raises(ValueError, match="at least 2"):
         sg.Halving("val_loss", factor=1)

@@ -201,6 +201,36 @@ def test_a_saved_result_can_be_extended_but_not_overwritten(logistic, tmp_path, 
     assert runs_in(ran) == 2
 
 
+def test_a_saved_selection_keeps_its_indices(logistic, tmp_path):
+    result = sg.sweep(logistic, SPACE, seeds=2, **OPTIONS)
+    result.sel(learning_rate=0.1).save(tmp_path)
+    np.testing.assert_array_equal(sg.load(tmp_path).params(1, 0)["w"], result.params(1, 0)["w"])
+
+
+def test_a_result_is_saved_with_the_constants_that_it_ran_on(tmp_path):
+    weights = np.ones(3, np.float32)
+    problem = sg.Problem(lambda key: 1.0, lambda p, batch: jnp.sum(weights * p**2))
+    result = sg.sweep(problem, SPACE, seeds=1, steps=2)
+    weights[:] = 5
+    result.save(tmp_path)
+    with pytest.raises(sg.StoreError, match="loss"):
+        sg.sweep(problem, SPACE, seeds=1, steps=2, store=tmp_path)
+
+
+def test_a_changed_callback_is_refused(tmp_path):
+    def run(value):
+        def data(key, step):
+            return jax.pure_callback(lambda: np.float32(value), np.float32(0))
+
+        problem = sg.Problem(lambda key: 1.0, lambda p, x: (p - x) ** 2, data)
+        sg.sweep(problem, SPACE, seeds=1, steps=2, store=tmp_path)
+
+    run(1.0)
+    run(1.0)
+    with pytest.raises(sg.StoreError, match="data"):
+        run(2.0)
+
+
 def test_a_second_writer_is_refused_and_a_reader_is_not(logistic, store):
     with filelock.FileLock(store / "writer.lock"):
         with pytest.raises(sg.StoreError, match="another sweep is writing"):

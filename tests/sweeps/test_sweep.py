@@ -67,6 +67,14 @@ def test_float64(x64, bowl, engine):
     np.testing.assert_allclose(result.params(0, 0), 0.9**50, rtol=1e-13)
 
 
+def test_a_swept_float_widens_nothing():
+    problem = sg.Problem(lambda key, scale: scale * jnp.ones(2, jnp.bfloat16), lambda p, b: p.sum())
+    result = sg.sweep(
+        problem, sg.grid(sg.sgd, learning_rate=0.1, scale=[1.0, 2.0]), seeds=1, steps=1
+    )
+    assert result.params(1, 0).dtype == jnp.bfloat16
+
+
 def test_short_segments_change_no_bit(logistic, engine, monkeypatch):
     def run():
         space = sg.grid(sg.adam, learning_rate=[0.01, 0.1])

@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import jaxsgd as sg
@@ -50,6 +51,45 @@ def test_changed_closures_arrays_and_attributes_are_seen():
     assert [slope_of(loss, "train") for loss in losses] == [1] * 4
     table["a"] = array[0] = space.a = model.slope = 3.0
     assert [slope_of(loss, "train") for loss in losses] == [3] * 4
+
+
+@dataclasses.dataclass
+class Derived:
+    slope: dataclasses.InitVar[float]
+
+    def __post_init__(self, slope):
+        self.hidden = slope
+
+
+class Slotted:
+    __slots__ = ("hidden",)
+
+
+class Base:
+    hidden = 1.0
+
+    @staticmethod
+    def scaled(p):
+        return SLOPE * p
+
+
+class Heir(Base):
+    pass
+
+
+def test_changes_are_seen_wherever_an_object_keeps_them(monkeypatch):
+    package = types.ModuleType("a_package")
+    package.inner = types.ModuleType("a_package.inner")
+    series = pd.Series({"hidden": 1.0})
+    holders = [Derived(1.0), Slotted(), package.inner, series]
+    losses = [lambda p, batch, x=x: x.hidden * p for x in (holders[0], holders[1], series, Heir())]
+    losses += [lambda p, batch: package.inner.hidden * p, lambda p, batch: Heir.scaled(p)]
+    for value in (1.0, 2.0):
+        monkeypatch.setattr(sys.modules[__name__], "SLOPE", value)
+        monkeypatch.setattr(Base, "hidden", value)
+        for holder in holders:
+            holder.hidden = value
+        assert [slope_of(loss, "train") for loss in losses] == [value] * 6
 
 
 def test_new_rates_seeds_and_data_compile_nothing(logistic, compilations):

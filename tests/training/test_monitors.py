@@ -20,6 +20,7 @@ def scripted(losses):
         ([2.0] * 100 + [9e16] * 100, True),
         ([2.0] * 100 + [9e16, 0, 0, 0] * 25, True),
         ([2.0] * 199 + [np.nan], True),
+        ([2.0] * 180 + [1e30] + [1.0] * 19, False),
         ([2.0] * 100 + [1e30, np.inf] + [1.0] * 98, False),
         ([1e9] * 200, False),
         ([0.0] + [5.0] * 199, False),
@@ -34,6 +35,35 @@ def test_a_blow_up_is_divergence_and_a_spike_is_not(losses, diverged, every):
 def test_parameters_that_are_not_finite_are_divergence():
     problem = sg.Problem(lambda key: 0.0, lambda p, batch: jnp.sqrt(jnp.abs(p)))
     assert sg.train(problem, sg.sgd(0.1), steps=1).diverged
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 32])
+def test_the_last_update_is_judged_too(batch_size):
+    problem = sg.Problem(lambda key: 0.0, lambda p, y: jnp.mean((p - y) ** 2), np.arange(1.0, 50))
+    assert sg.train(problem, sg.sgd(1e6), steps=1, batch_size=batch_size).diverged
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_short_run_recovers_from_a_spike(batch_size):
+    problem = sg.Problem(lambda key: 0.0, lambda p, y: jnp.mean((p - y) ** 2), [1.0, 1.1, 0.9])
+    optimizer = sg.sgd(lambda step: jnp.where(step < 5, 100.0, 0.5))
+    run = sg.train(problem, optimizer, steps=10, batch_size=batch_size, record_every=1)
+    assert run.history["train_loss"].max() > 1e20
+    assert not run.diverged
+
+
+@pytest.mark.parametrize(("value", "diverged"), [(np.inf, False), (np.nan, True)])
+def test_nan_in_the_state_is_divergence(value, diverged):
+    problem = sg.Problem(lambda key: (0.0, 0.0), lambda p, s, batch: (p, s + value), has_state=True)
+    assert sg.train(problem, sg.sgd(0.1), steps=2).diverged == diverged
+
+
+def test_a_run_that_stops_before_its_first_step_reports_its_true_loss(logistic):
+    run = sg.train(logistic, sg.sgd(0.1), steps=50, stop=sg.Stop("val_loss", target=99))
+    assert run.stopped_at == 0
+    np.testing.assert_allclose(
+        run.history["train_loss"], logistic.loss(run.params, logistic.data), 1e-6
+    )
 
 
 def test_one_easy_first_row_does_not_condemn_a_run():

@@ -8,6 +8,8 @@ import jaxsgd as sg
 
 X, Y = np.arange(12.0).reshape(6, 2), np.array([0, 1, 1, 0, 1, 0])
 
+STATEFUL = {"has_state": True, "loss": lambda p, state, batch: (p, p)}
+
 
 def regression(data, **more):
     loss = lambda w, batch: jnp.mean((batch[0] @ w - batch[1]) ** 2)  # noqa: E731
@@ -80,6 +82,8 @@ def test_bad_evaluation_sets_are_refused(sets, message):
         ({"init": lambda key: {"n": 100}}, r"params\['n'\] is of type int"),
         ({"init": lambda key: None}, "no parameters"),
         ({"has_state": True}, "init must return the pair"),
+        (STATEFUL | {"init": lambda key: (1.0, 0)}, "starts as int32 and becomes float32"),
+        (STATEFUL | {"init": lambda key: (1.0, None)}, "structure that init gave it"),
     ],
 )
 @pytest.mark.parametrize("entry", ["train", "sweep"])

@@ -178,6 +178,23 @@ def test_schedule_free_is_evaluated_at_its_average(bowl):
     assert abs(run.params - run.carry.params) > 1e-3
 
 
+def test_lookahead_steps_its_fast_parameters(bowl):
+    optimizer = optax.lookahead(sg.sgd(0.5), sync_period=2, slow_step_size=0.5)
+    init = lambda key: optax.LookaheadParams.init_synced(1.0)  # noqa: E731
+    problem = sg.Problem(init, lambda params, batch: params.fast**2 / 2)
+    assert_close(sg.train(problem, optimizer, steps=4).params.slow, 0.625**2)
+    with pytest.raises(TypeError, match="init_synced"):
+        sg.train(bowl, optimizer, steps=1)
+
+
+def test_the_loop_passes_the_strict_modes_of_jax(logistic):
+    options = {"keep_best": "val_loss", "stop": sg.Stop("val_loss", patience=9), "batch_size": 4}
+    expected = sg.train(logistic, sg.adam(0.1), steps=7, **options)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.debug_nans():
+        run = jax.jit(lambda: sg.train(logistic, sg.adam(0.1), steps=7, **options))()
+    assert_close(run.best, expected.best)
+
+
 def test_a_hook_chooses_the_evaluation_parameters(bowl):
     optimizer = sg.with_eval_params(sg.sgd(0.5), lambda opt_state, params: 3 * params)
     assert_close(sg.train(bowl, optimizer, steps=2).params, 0.75)
@@ -198,6 +215,8 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(logistic):
     first = sg.train(logistic, sg.adam(0.1), steps=12, **options)
     rest = sg.resume(logistic, sg.adam(0.1), first, steps=18)
     assert_close((rest.params, rest.history), (whole.params, whole.history), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="another optimizer's"):
+        sg.resume(logistic, sg.sgd(0.1), first, steps=1)
     traced = jax.jit(lambda run: sg.resume(logistic, sg.adam(0.1), run, steps=18))(first)
     assert_close(traced.history, whole.history)
 

@@ -69,14 +69,13 @@ def float_rows(book: Book) -> np.ndarray:
 
 def ledger_of(index: Index) -> Ledger:
     """An empty ledger for all that an index lists."""
-    ranks = np.sort(np.concatenate([entry.order for entry in index.entries.values()]))
     books = []
     for about, order, floats, pruned in index.entries.values():
         static = {name: _from_json(value) for name, value in about["static"].items()}
         columns = dict(zip(about["floats"], floats.T, strict=True))
         book = Book(
             space=about["space"],
-            points=Points(np.searchsorted(ranks, order), static, columns),
+            points=Points(order, static, columns),
             seed_count=len(index.seeds),
             batch_size=about["batch_size"],
             records=record_steps(0, about["steps"], about["record_every"]),
