@@ -86,8 +86,8 @@ def remark(text: str) -> tuple[Line2D, str]:
     return key(linestyle="none"), text
 
 
-def diverged_key(text: str = "diverged") -> tuple[Line2D, str]:
-    return key(color=GREY, **CROSS), text
+def diverged_key() -> tuple[Line2D, str]:
+    return key(color=GREY, **CROSS), "divergence"
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
@@ -96,19 +96,19 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
         return
     figure = ax.get_figure(root=True)
     alone = figure is not None and len(figure.axes) == 1 and figure.get_layout_engine()
+    owner: Any = ax
     place: dict[str, Any] = {"loc": "best", "framealpha": 0.85, "edgecolor": "none"}
     if alone:
         place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "frameon": False}
-    if floating := alone and ax.name == "3d":  # These stay square, which misleads the layout.
+    if alone and ax.name == "3d":  # These stay square, which misleads the layout.
         ax.set_anchor((0.15, 0.5))
-        place |= {"bbox_to_anchor": (1.04, 0.95)}
+        owner, place = figure, {"loc": "upper right", "frameon": False}
     texts = [wrap(text, 34) for _, text in entries]
     lines = sum(text.count("\n") + 1.3 for text in texts)
     size = "small" if lines <= _LEGEND_LINES else "x-small"
     columns = 1 + int(lines // (1.3 * _LEGEND_LINES))
     handles = [handle for handle, _ in entries]
-    box = ax.legend(handles, texts, fontsize=size, ncols=columns, handlelength=2.8, **place)
-    box.set_in_layout(not floating)
+    box = owner.legend(handles, texts, fontsize=size, ncols=columns, handlelength=2.8, **place)
     for text in box.get_texts():
         text.set_parse_math(False)
 

@@ -60,7 +60,7 @@ def study_hours_stability(
     left, right = canvas.panels(ax, 2, (11, 4.6))
     contours(problem, {"SGD": run}, ax=right)
     canvas.entitle(right, "Its path over the contours of the loss")
-    curves({"SGD": run}, "full_loss", ax=left)
+    curves({"SGD": run}, "full_loss", yscale="linear", ax=left)
     steps, batch_loss = (np.asarray(run.history[x])[1:] for x in ("step", "train_loss"))
     entries = [(left.lines[-1], "all rows")]
     if not run.diverged:

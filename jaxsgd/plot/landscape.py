@@ -62,7 +62,7 @@ def surface(
     if ax is not None and getattr(ax, "name", None) != "3d":
         raise TypeError(f'ax must be 3-D, got {ax!r}. Use figure.add_subplot(projection="3d").')
     terrain = Terrain.of(problem, runs, by, resolution)
-    space = canvas.axes(ax, (9, 5.8), projection="3d")
+    space = canvas.axes(ax, (9.6, 5.8), projection="3d")
     _draw_surface(space, terrain)
     _draw_paths(space, terrain)
     return space
@@ -139,7 +139,7 @@ def _draw_surface(space: Any, terrain: Terrain) -> None:
     # Look uphill from the lowest corner, a little to one side, so that the slope faces the reader.
     corners = np.nan_to_num(heights[[0, 0, -1, -1], [0, -1, -1, 0]], nan=-np.inf)
     space.view_init(elev=28, azim=25 + 90 * int(corners.argmax()))
-    space.set_box_aspect((1, 1, 0.7), zoom=0.97)
+    space.set_box_aspect((1, 1, 0.7), zoom=0.88)
     space.locator_params(nbins=5)
     space.set_zlabel("loss")
 

@@ -44,7 +44,7 @@ _KNOWN = {
     "gd": _style(BLACK, 5),
     "nag": _style(PINK, 4),
     "adagrad": _style(ORANGE, 6),
-    "rmsprop": _style(SKY, 0)._replace(marker="<"),
+    "rmsprop": Style(SKY, (7, 1.2, 2.5, 1.2), "<"),
     "adamw": _style(WINE, 2),
 }
 

@@ -27,7 +27,8 @@ def check_text(figure):
     page = figure.bbox.padded(1)
     for ax in figure.axes:
         texts = [ax.xaxis.label, ax.yaxis.label, ax._left_title]
-        texts += ax.get_legend().get_texts() if ax.get_legend() else []
+        for box in filter(None, [ax.get_legend(), *figure.legends]):
+            texts += box.get_texts()
         for axis in () if ax.name == "3d" else (ax.xaxis, ax.yaxis):
             low, high = sorted(axis.get_view_interval())
             ticks = axis.get_major_ticks() + axis.get_minor_ticks()

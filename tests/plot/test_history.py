@@ -47,7 +47,7 @@ def test_names_appear_as_typed_and_diverged_runs_are_counted(result, legend):
     assert awkward.startswith("_a $b$ <c> learning_rate=")
     assert not any(text.get_parse_math() for text in ax.get_legend().get_texts())
     assert doomed.endswith("10 of 10 runs diverged")
-    assert cross == "diverged"
+    assert cross == "divergence"
     assert ax.lines[0].get_color() == styles(["sgd"])["sgd"].color
 
 
@@ -164,3 +164,13 @@ def test_other_things_than_runs_are_refused(run):
             curves(wrong)
     with pytest.raises(ValueError, match="no batch size"):
         curves(run, x="examples")
+
+
+def test_pruned_configurations_end_where_they_were_pruned(bowl, line):
+    space = sg.grid(sg.sgd, learning_rate=np.geomspace(1e-4, 0.1, 8))
+    halving = sg.Halving("full_loss", rungs=1)
+    result = sg.sweep(bowl, space, seeds=2, steps=16, record_every=1, halving=halving)
+    ax = curves(result, "full_loss", configs="all")
+    assert sorted(median[-1, 0] for median in bundles(ax)[0]) == [4] * 6 + [16] * 2
+    assert np.isfinite(line(ax, result.optimizers[0])).all()
+    assert np.isfinite(sg.plot.sensitivity(result, "full_loss").lines[0].get_ydata()).sum() == 2

@@ -6,8 +6,9 @@ from jaxsgd.plot import styles
 METHODS = ["gd", "sgd", "momentum", "nag", "adagrad", "rmsprop", "adam", "adamw"]
 
 
-def test_the_eight_methods_have_eight_colours_in_any_case():
+def test_the_eight_methods_have_eight_colours_and_dashes_in_any_case():
     assert len({style.color for style in styles(METHODS).values()}) == 8
+    assert len({style.dashes for style in styles(METHODS).values()}) == 8
     assert list(styles(map(str.upper, METHODS)).values()) == list(styles(METHODS).values())
 
 

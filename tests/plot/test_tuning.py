@@ -84,3 +84,13 @@ def test_one_seed_has_no_interval(result, legend):
     assert legend(comparison(result.sel(seed=0).compare("full_loss")))[0] == "score"
     with pytest.raises(TypeError, match=r"got Result. Pass what result.compare\(metric\)"):
         comparison(result)
+
+
+def test_higher_is_better_for_an_accuracy(line):
+    space = sg.grid(sg.sgd, learning_rate=[0.001, 0.1, 1.0], momentum=[0.0, 0.5])
+    result = sg.sweep(sg.problems.study_hours("simple", start=(-1, 0)), space, seeds=1, steps=20)
+    best = result.best("full_accuracy")
+    assert line(sensitivity(result, "full_accuracy"), "sgd")[1].max() == best.score
+    star = line(heatmap(result, "full_accuracy"), "*")[:, 0]
+    assert result.pivot("full_accuracy").sel(learning_rate=star[0], momentum=star[1]) == best.score
+    assert line(sg.plot.curves(result, "full_accuracy"), "sgd")[1, -1] == best.score
