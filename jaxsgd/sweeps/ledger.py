@@ -166,8 +166,6 @@ class Ledger(NamedTuple):
 
 def history_dtype(dtype: np.dtype) -> np.dtype:
     """A type that holds `dtype` and also NaN, which marks a record that was not taken."""
-    return (
-        dtype
-        if dtype.kind in "fc" and dtype.isbuiltin == 1
-        else np.dtype(float if dtype.kind in "iu" else np.float32)
-    )
+    if issubclass(dtype.type, np.inexact):
+        return dtype
+    return np.dtype(float if dtype.kind in "iu" else np.float32)

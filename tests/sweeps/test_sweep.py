@@ -65,6 +65,7 @@ def test_options_mean_what_they_do_in_train(logistic, engine, options):
 def test_float64(x64, bowl, engine):
     result = sg.sweep(bowl, sg.grid(sg.sgd, learning_rate=[0.1]), seeds=1, steps=50, engine=engine)
     np.testing.assert_allclose(result.params(0, 0), 0.9**50, rtol=1e-13)
+    np.testing.assert_allclose(result.history.train_loss[0, 0, -1], 0.9**98 / 2, rtol=1e-13)
 
 
 def test_a_swept_float_widens_nothing():

@@ -16,7 +16,7 @@ def pack(book: Book, piece: Piece) -> dict[str, Any]:
         for leaf, array in zip(layout.leaves, getattr(piece, part), strict=False):
             array = array.astype(_dtype(part, leaf), copy=False)
             # The format knows only NumPy's own dtypes, so bfloat16 and its kin go as their bits.
-            foreign = array.dtype.isbuiltin != 1
+            foreign = not issubclass(array.dtype.type, np.number | np.bool_)
             arrays[part + leaf.name] = array.view(f"u{array.itemsize}") if foreign else array
     return arrays
 
