@@ -10,7 +10,7 @@ from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
 from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
 
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
 # XLA spreads a small loop over cores badly, so tiles that have a core each keep to it.
 _ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,

@@ -101,7 +101,7 @@ class Program:
         if legs not in self._advance:
             unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
 
-            segment = functools.partial(advance, unroll=unroll)
+            segment = functools.partial(advance, unroll=unroll, turned=legs is None)
             sampler = self.recipe.settings.sampler
             rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
             blank = legs or Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)

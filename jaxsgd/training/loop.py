@@ -15,6 +15,8 @@ from jaxsgd.training.step import Carry, Trial, fetch, step
 from jaxsgd.training.timeline import EqualLegs, Legs
 from jaxsgd.training.trees import select
 
+_TURNED_SIZE = 2**14  # A model with a larger matrix runs one configuration at a time.
+
 
 def advance(
     trial: Trial,
@@ -24,6 +26,7 @@ def advance(
     *,
     unroll: int = 1,
     remat: bool = False,
+    turned: bool = False,
 ) -> tuple[Carry, Record]:
     """Run one segment, and return its records stacked by leg.
 
@@ -32,19 +35,28 @@ def advance(
         unroll: The steps in one iteration of a loop of `EqualLegs`. Their batches are gathered
             together, ahead of them.
         remat: Recompute each step in reverse mode, instead of keeping its intermediates.
+        turned: Carry small, tall matrices transposed. Under `vmap`, XLA makes their gradients that way,
+            and it vectorizes an update along the last axis only.
     """
-    start = carry.step
+    start, template = carry.step, (carry.params, carry.opt_state)
+
+    def turn(carry: Carry) -> Carry:
+        if not turned:
+            return carry
+        params, opt_state = jax.tree.map(_turn, (carry.params, carry.opt_state), template)
+        return carry._replace(params=params, opt_state=opt_state)
 
     def batch_at(at: jax.Array) -> PyTree:
         pick = functools.partial(lax.dynamic_index_in_dim, index=at - start, keepdims=False)
         return fetch(trial, at, jax.tree.map(lambda x: pick(x, allow_negative_indices=False), feed))
 
     def one_step(carry: Carry) -> Carry:
-        return step(trial, carry, batch_at(carry.step))[0]
+        return turn(step(trial, turn(carry), batch_at(carry.step))[0])
 
     def several_steps(carry: Carry) -> Carry:
         batches = lax.optimization_barrier(jax.vmap(batch_at)(carry.step + lax.iota("i4", unroll)))
-        return lax.scan(lambda c, b: (step(trial, c, b)[0], None), carry, batches, unroll=True)[0]
+        carry, _ = lax.scan(lambda c, b: (step(trial, c, b)[0], None), turn(carry), batches, unroll=True)
+        return turn(carry)
 
     def walk(carry: Carry, length: Any) -> Carry:
         if unroll > 1 and feed is not None and isinstance(length, int):
@@ -54,8 +66,11 @@ def advance(
 
     @functools.partial(jax.jit, inline=True)  # So that `blank` costs no second trace.
     def measure(carry: Carry) -> tuple[Carry, Record]:
-        return record(trial, carry, batch_at(carry.step) if trial.settings.probes else None)
+        batch = batch_at(carry.step) if trial.settings.probes else None
+        after, values = record(trial, turn(carry), batch)
+        return carry._replace(tally=after.tally, best=after.best, plateau=after.plateau), values
 
+    carry = turn(carry)
     blank = jax.eval_shape(measure, carry)[1]
 
     def skip(carry: Carry) -> tuple[Carry, Record]:
@@ -73,7 +88,8 @@ def advance(
         return carry, values
 
     if isinstance(legs, EqualLegs):
-        return lax.scan(lambda c, _: leg(c, legs.length, legs.recorded), carry, length=legs.count)
+        carry, stacked = lax.scan(lambda c, _: leg(c, legs.length, legs.recorded), carry, length=legs.count)
+        return turn(carry), stacked
 
     def next_leg(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:
         recorded = trial.settings.record_every == 1 or legs.recorded
@@ -83,7 +99,13 @@ def advance(
         return carry, jax.tree.map(put, state[1], values)
 
     stacked = jax.tree.map(lambda x: jnp.zeros((len(legs.lengths), *x.shape), x.dtype), blank)
-    return lax.fori_loop(jnp.int32(0), legs.count, next_leg, (carry, stacked))
+    carry, stacked = lax.fori_loop(jnp.int32(0), legs.count, next_leg, (carry, stacked))
+    return turn(carry), stacked
+
+
+def _turn(leaf: jax.Array, upright: jax.Array) -> jax.Array:
+    is_tall = upright.ndim == 2 and upright.shape[0] >= upright.shape[1]
+    return leaf.T if is_tall and upright.size <= _TURNED_SIZE else leaf
 
 
 def _repeat(body: Callable[[Carry], Carry], carry: Carry, count: Any, unroll: int = 1) -> Carry:

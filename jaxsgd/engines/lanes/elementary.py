@@ -22,6 +22,12 @@ def horner(x: Expr, coefficients: Sequence[Any]) -> Expr:
     return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
 
 
+def _estrin(x: Expr, coefficients: Sequence[Any]) -> Expr:
+    """`horner` for an even number of coefficients, in pairs that do not wait for each other."""
+    pairs = zip(coefficients[::2], coefficients[1::2], strict=True)
+    return horner(x * x, [x * odd + even for even, odd in pairs])
+
+
 def bits(x: Expr) -> Expr:
     return x.view(f"i{x.dtype.itemsize}")
 
@@ -57,7 +63,7 @@ def _scale(x: Expr, k: Expr) -> Expr:
 
 def _exp_series(r: Expr) -> Expr:
     """`(exp(r) - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
-    return horner(r, [1 / math.factorial(n) for n in range(2, 8 if _single(r) else 14)])
+    return _estrin(r, [1 / math.factorial(n) for n in range(2, 8 if _single(r) else 14)])
 
 
 def _split_ln2(x: Expr, low: float) -> tuple[Expr, Expr]:
@@ -105,7 +111,7 @@ def _split_exponent(x: Expr) -> tuple[Expr, Expr]:
 def _log_series(f: Expr) -> Expr:
     """`log(1 + f)`, as `2 atanh(s)`."""
     s = f / (f + 2)
-    series = horner(s * s, [2 / n for n in range(3, 11 if _single(f) else 23, 2)])
+    series = _estrin(s * s, [2 / n for n in range(3, 11 if _single(f) else 23, 2)])
     return f - s * (f - series * (s * s))
 
 
