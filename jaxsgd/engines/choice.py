@@ -4,12 +4,12 @@ import jax
 
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
-from jaxsgd.engines.interface import Engine, Stage
+from jaxsgd.engines.interface import Engine, Stage, grid_pace
 from jaxsgd.engines.xla import XlaEngine
 
 ENGINES = ("auto", "xla", "lanes")
-# Lanes multiply the working set by their number. Past this, XLA's matrix kernels are ahead.
-_LANE_BYTES = 2**19
+# Lanes multiply the working set by their number. Past this, no cache holds it.
+_LANE_BYTES = 2**20
 
 
 def local_devices() -> list[jax.Device]:
@@ -33,12 +33,16 @@ def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> tup
     from jaxsgd.engines.lanes.graph import Unsupported
 
     lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
+    tile = lanes.tile(cost, seeds, configs)
+    rival = grid_pace(xla, cost, xla.tile(cost, seeds, configs), seeds, configs)
+    if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
+        return xla, "too few runs of this size to fill the lanes"
     try:
-        translate(stage, lanes.tile(cost, seeds, configs))
+        translate(stage, tile)
     except Unsupported as error:
         if name == "lanes":
             raise ValueError(
                 f'the lane engine does not support {error}. Use engine="auto" or "xla".'
             ) from None
         return xla, f"lanes do not support {error}"
-    return lanes, "requested" if name == "lanes" else "a small model that lanes support"
+    return lanes, "requested" if name == "lanes" else "supported, and expected to be faster"

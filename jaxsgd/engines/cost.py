@@ -14,6 +14,9 @@ class Work(NamedTuple):
     elements: float = 0.0
     largest: int = 0
 
+    def seconds(self, products_per_second: float, elements_per_second: float) -> float:
+        return self.products / products_per_second + self.elements / elements_per_second
+
 
 class Cost(NamedTuple):
     """What one run needs.

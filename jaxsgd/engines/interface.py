@@ -63,11 +63,19 @@ class Engine(Protocol):
     def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
         """Choose the tile for a grid of runs."""
 
+    def pace(self, cost: Cost, tile: Tile) -> float:
+        """Guess the seconds that one step of a tile takes."""
+
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
         """Return `stage` for a whole tile. Equal requests share one compilation."""
 
     def place(self, array: Any, device: jax.Device) -> Any:
         """Put an array that many calls will read where the kernels want it."""
+
+
+def grid_pace(engine: Engine, cost: Cost, tile: Tile, seeds: int, configs: int) -> float:
+    """Guess the seconds for one step of every run of a grid."""
+    return math.ceil(tile.needed(seeds, configs) / len(engine.workers)) * engine.pace(cost, tile)
 
 
 def even_tile(seeds: int, configs: int, most: int, workers: int) -> tuple[int, int]:

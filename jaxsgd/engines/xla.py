@@ -10,12 +10,15 @@ from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
 from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
 
+# Level 1 compiles a training step up to twice as fast as the default, and it runs no slower.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
 # XLA spreads a small loop over cores badly, so tiles that have a core each keep to it.
 _ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# The seconds to launch the kernels of a step; then multiply-adds and other elements per second.
+_CPU_SPEED, _ACCELERATOR_SPEED = (4e-6, 4e10, 1.5e10), (2e-5, 3e12, 1e11)
 _CACHE_SHARE = 2.0
 _MAX_CPU_RUNS = 2048
 _DEVICE_SHARE = 0.5
@@ -35,12 +38,17 @@ class XlaEngine:
 
     def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
         if self._on_cpu:
-            fits = int(_CACHE_SHARE * hardware.cache_bytes() // cost.live_bytes)
+            each = cost.live_bytes + cost.batch_bytes / configs
+            fits = int(_CACHE_SHARE * hardware.cache_bytes() / each)
             most_seeds = _MAX_FEED_BYTES // max(cost.feed_bytes, 1)
             most = min(fits, _MAX_CPU_RUNS, most_seeds * configs)
         else:
             most = fit_in_memory(cost, configs, device_bytes(self.workers[0]))
         return Tile(*even_tile(seeds, configs, most, len(self.workers)))
+
+    def pace(self, cost: Cost, tile: Tile) -> float:
+        launches, *rates = _CPU_SPEED if self._on_cpu else _ACCELERATOR_SPEED
+        return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
         key = self.name, tile[:2], device, len(self._options)

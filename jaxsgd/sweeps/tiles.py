@@ -11,15 +11,12 @@ import numpy as np
 from jaxsgd.engines.interface import BY_RUN, Kernel, Stage, Tile
 from jaxsgd.sweeps.ledger import Piece
 from jaxsgd.sweeps.planner import Group
-from jaxsgd.sweeps.program import Program
 from jaxsgd.training.records import settle
 from jaxsgd.training.timeline import EqualLegs, Segment, next_segment
 
 _SEGMENT_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_BYTES_PER_SECOND = 4e6  # A larger checkpoint is made less often.
-# Rough speeds: multiply-adds and other elements per second, and the least seconds for a step.
-_CPU_SPEED, _ACCELERATOR_SPEED = (2e10, 2e9, 1e-7), (3e12, 1e11, 2e-5)
 
 
 class Task(NamedTuple):
@@ -61,7 +58,7 @@ def run_task(
     count = len(task.configs) * len(task.seeds)
     records = program.records[program.records <= task.stop]
     equal, key = has_equal_legs(worker.device), (group.engine.name, task.tile)
-    guess, saved_at = _guess_pace(program, task.tile, worker.device), time.monotonic()
+    guess, saved_at = group.engine.pace(program.cost, task.tile), time.monotonic()
     while runs.step < task.stop and not (runs.step and worker.halt.is_set()):
         size = count * (program.carry.nbytes + runs.taken * program.record.nbytes)
         wait = max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_BYTES_PER_SECOND)
@@ -157,10 +154,3 @@ class _Runs:
     def _to_host(self, array: Any) -> np.ndarray:
         own = np.asarray(array)[: len(self._task.seeds), : len(self._task.configs)]
         return own.reshape(own.shape[0] * own.shape[1], *own.shape[2:])
-
-
-def _guess_pace(program: Program, tile: Tile, device: jax.Device) -> float:
-    """The seconds for one step of a tile, before any has been timed."""
-    products, elements, least = _CPU_SPEED if device.platform == "cpu" else _ACCELERATOR_SPEED
-    work = program.cost.work
-    return least + tile.seeds * tile.configs * (work.products / products + work.elements / elements)

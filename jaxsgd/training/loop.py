@@ -55,7 +55,9 @@ def advance(
 
     def several_steps(carry: Carry) -> Carry:
         batches = lax.optimization_barrier(jax.vmap(batch_at)(carry.step + lax.iota("i4", unroll)))
-        carry, _ = lax.scan(lambda c, b: (step(trial, c, b)[0], None), turn(carry), batches, unroll=True)
+        carry, _ = lax.scan(
+            lambda c, b: (step(trial, c, b)[0], None), turn(carry), batches, unroll=True
+        )
         return turn(carry)
 
     def walk(carry: Carry, length: Any) -> Carry:
@@ -88,7 +90,9 @@ def advance(
         return carry, values
 
     if isinstance(legs, EqualLegs):
-        carry, stacked = lax.scan(lambda c, _: leg(c, legs.length, legs.recorded), carry, length=legs.count)
+        carry, stacked = lax.scan(
+            lambda c, _: leg(c, legs.length, legs.recorded), carry, length=legs.count
+        )
         return turn(carry), stacked
 
     def next_leg(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:

@@ -28,7 +28,7 @@ def test_each_run_equals_train_on_grids_that_tiles_do_not_divide(
     logistic, engine, monkeypatch, seeds, configs
 ):
     monkeypatch.setattr(xla, "_MAX_CPU_RUNS", 8)
-    monkeypatch.setattr(tuning, "TILE_WORK", 1)
+    monkeypatch.setattr(tuning, "TILE_SECONDS", 0)
     rates, options = np.geomspace(0.2, 0.01, configs), {"epochs": 3, "batch_size": 5}
     space = sg.grid(sg.adam, learning_rate=rates)
     result = sg.sweep(logistic, space, seeds=seeds, engine=engine, **options)

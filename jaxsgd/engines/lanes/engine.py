@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
-from jaxsgd.engines.interface import BY_RUN, Axes, Engine, Kernel, Stage, Tile, even_tile
+from jaxsgd.engines.interface import BY_RUN, Axes, Engine, Kernel, Stage, Tile, even_tile, grid_pace
 from jaxsgd.engines.lanes import host, kernel, tuning
 from jaxsgd.engines.lanes.normalize import Program, Unsupported, normalize
 
@@ -31,40 +31,43 @@ class LaneEngine:
         self.workers = fallback.workers[:1] * hardware.cores()
 
     def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
-        lanes, shared = self.layout(cost, seeds, configs)
-        block_work = lanes * cost.steps * (cost.work.products + cost.work.elements)
-        most = min(tuning.TILE_WORK / block_work, tuning.TILE_BYTES / (lanes * cost.peak_bytes))
-        workers = len(self.workers)
-        if shared:
-            rows, blocks = even_tile(seeds, math.ceil(configs / lanes), int(most), workers)
-            return Tile(rows, blocks * lanes, lanes)
-        # So many seeds that their runs fill whole blocks, if there are that many.
-        unit = min(lanes // math.gcd(lanes, configs), seeds)
-        most = min(most * lanes, tuning.TILE_BYTES / max(cost.feed_bytes, 1))
-        units, _ = even_tile(math.ceil(seeds / unit), 1, int(most / (unit * configs)), workers)
-        return Tile(min(units * unit, seeds), configs, lanes)
+        widest = tuning.REGISTERS_WIDE * host.vector_bytes() // cost.itemsize
+        tiles = [
+            lay_out(cost, seeds, configs, lanes)
+            for lanes in kernel.WIDTHS
+            for lay_out in (self._shared_seeds, self._mixed_seeds)
+            if lanes <= widest
+        ]
+        # A tie goes to the narrower block, and then to the shared seed.
+        return min(tiles, key=lambda tile: grid_pace(self, cost, tile, seeds, configs))
 
-    def layout(self, cost: Cost, seeds: int, configs: int) -> tuple[int, bool]:
-        """The width of a block, and whether its lanes share a seed, that should finish first."""
-        native = host.vector_bytes() // cost.itemsize
-        widths = [w for w in kernel.WIDTHS if w <= native * tuning.REGISTERS_WIDE]
+    def pace(self, cost: Cost, tile: Tile) -> float:
+        register, working_set = host.vector_bytes(), tile.lanes * cost.live_bytes
+        size = max(tile.lanes * cost.itemsize, register)
+        seconds = cost.work.seconds(*tuning.SPEED) * size / tuning.SPEED_BYTES
+        if tile.configs % tile.lanes and tile.seeds > 1 and cost.batch_bytes:
+            gather = tuning.GATHER_LATENCY + cost.batch_bytes / tuning.GATHER_SPEED
+            seconds = seconds * tuning.MIXED_SEEDS + tile.lanes * gather
+        if working_set > (tuning.L1_BYTES if size > register else 2 * hardware.cache_bytes()):
+            seconds *= tuning.SPILLED
+        return math.ceil(tile.seeds * tile.configs / tile.lanes) * (seconds + tuning.STEP_LATENCY)
 
-        def time(choice: tuple[int, bool]) -> float:
-            lanes, shared = choice
-            per_seed = math.ceil(configs / lanes)
-            blocks = seeds * per_seed if shared else math.ceil(seeds * configs / lanes)
-            work = max(lanes / native, 1) * (cost.work.products + cost.work.elements)
-            work *= tuning.MIXED_SEEDS if cost.batch_bytes and not shared else 1
-            work *= (
-                tuning.SPILLED
-                if lanes > native and lanes * cost.live_bytes > tuning.L1_BYTES
-                else 1
-            )
-            return math.ceil(blocks / len(self.workers)) * (work + tuning.STEP_LATENCY)
+    def _shared_seeds(self, cost: Cost, seeds: int, configs: int, lanes: int) -> Tile:
+        most = int(self._most_blocks(cost, lanes))
+        rows, blocks = even_tile(seeds, math.ceil(configs / lanes), most, len(self.workers))
+        return Tile(rows, blocks * lanes, lanes)
 
-        # A tie goes to the narrower block, and to the shared seed.
-        choices = [(w, shared) for w in widths for shared in (True, False) if shared or configs % w]
-        return min(choices, key=time)
+    def _mixed_seeds(self, cost: Cost, seeds: int, configs: int, lanes: int) -> Tile:
+        most = min(
+            self._most_blocks(cost, lanes) * lanes, tuning.TILE_BYTES / max(cost.feed_bytes, 1)
+        )
+        return Tile(
+            *even_tile(seeds, configs, max(int(most) // lanes, 1) * lanes, len(self.workers)), lanes
+        )
+
+    def _most_blocks(self, cost: Cost, lanes: int) -> float:
+        seconds = cost.steps * self.pace(cost, Tile(1, lanes, lanes))
+        return min(tuning.TILE_SECONDS / seconds, tuning.TILE_BYTES / (lanes * cost.peak_bytes))
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
         try:

@@ -25,15 +25,19 @@ ALIGNMENT = 64
 # LLVM's code generation level. No IR passes run: the emitter folds, shares and hoists by itself.
 CODEGEN_LEVEL = 2
 
-# The layout of a block. Work is counted in operations on one register.
+# The model of a block's time, by which its layout and the engine are chosen. It works through so
+# many multiply-adds and other elements per second, in vectors of so many bytes.
+SPEED, SPEED_BYTES = (5.5e9, 1e10), 64
 # A tiny step waits on its own results, so a block several registers wide costs it little more.
+STEP_LATENCY = 5e-8
 REGISTERS_WIDE = 4
-STEP_LATENCY = 200
-# Factors on the work: when lanes gather their own batches, and when a wide block leaves the cache.
-MIXED_SEEDS = 1.5
-SPILLED = 1.5
-L1_BYTES = 2**15
+# Lanes that mix seeds gather their own batches, at so many bytes per second, and load more.
+GATHER_SPEED, GATHER_LATENCY = 3e10, 1.5e-9
+MIXED_SEEDS = 1.2
+# The factor for a block that leaves the cache: level 1 if it is wide, and otherwise level 2.
+SPILLED = 1.4
+L1_BYTES = 2**17
 
-# A tile has as many blocks as make this much work, so that Python's share is small.
-TILE_WORK = 2e9
-TILE_BYTES = 2**23
+# A tile has as many blocks as take this long, so that Python's share is small.
+TILE_SECONDS = 0.05
+TILE_BYTES = 2**24
