@@ -26,9 +26,9 @@ def make_step(work: Workload) -> Callable[..., Any]:
     return step
 
 
-def make_run(work: Workload, measure: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def make_run(work: Workload, measure: Any = None, step: Any = None) -> Callable[..., Any]:
     """One run, as a scan over epochs of a scan over batches. `measure` adds to each record."""
-    step = make_step(work)
+    step = step or make_step(work)
 
     def run(seed: Any, rate: Any, data: Any) -> tuple[Any, Any]:
         init_key, order_key = jax.random.split(jax.random.key(seed))

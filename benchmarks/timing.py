@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxsgd.engines import hardware
@@ -18,7 +19,7 @@ from jaxsgd.engines import hardware
 def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     """The seconds until the function's result is on the host, and that result."""
     start = time.perf_counter()
-    result = jax.device_get(function())
+    result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, function())
     return time.perf_counter() - start, result
 
 

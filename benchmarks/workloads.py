@@ -29,11 +29,13 @@ class Workload:
     ours: Callable[..., Any] = sg.adam
     theirs: Callable[..., Any] = optax.adam
 
+    def problem(self) -> sg.Problem:
+        return sg.Problem(self.init, self.loss, self.data)
+
     def sweep(self, **options: Any) -> sg.Result:
         options = {"seeds": self.seeds, "epochs": self.epochs, "progress": False, **options}
-        problem = sg.Problem(self.init, self.loss, self.data)
         space = sg.grid(self.ours, learning_rate=self.rates)
-        return sg.sweep(problem, space, batch_size=self.batch_size, **options)
+        return sg.sweep(self.problem(), space, batch_size=self.batch_size, **options)
 
 
 def rates(count: int, low: float = 1e-4, high: float = 3e-2) -> np.ndarray:
