@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsgd.sweeps.ledger import STATUSES, Book, Ledger
+from jaxsgd.sweeps.ledger import STATUSES, Book, Ledger, compact
 from jaxsgd.sweeps.matching import factorize, matching
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Table:
         parts = [of_book(book) for book in self._books]
         joined = np.empty((len(self.configs), *parts[0].shape[1:]), np.result_type(*parts))
         for rows, part in zip(self._rows, parts, strict=True):
-            joined[rows] = part
+            joined[compact(rows)] = part
         return joined
 
     def label(self, values: np.ndarray, name: str) -> "xr.DataArray":
@@ -140,6 +140,10 @@ class Table:
             shared = parts[0].view()  # No copy, so nobody may write through it to the scores.
             shared.flags.writeable = False
             return shared
+        if all(np.array_equal(b.records, steps) for b in self._books) and all(
+            x.ndim == 3 for x in parts
+        ):
+            return self.join(lambda book: book.metrics()[name])
         extra = np.max([part.shape[3:] for part in parts], axis=0).astype(int)
         shape = len(self.configs), len(self._seeds), len(steps), *extra
         joined = np.full(shape, np.nan, np.result_type(*parts))

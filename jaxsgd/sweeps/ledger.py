@@ -76,33 +76,38 @@ class Book:
 
     def status_codes(self) -> np.ndarray:
         """The place of each run's status in `STATUSES`."""
-        pruned, diverged = self.pruned[:, None], self.ends()["diverged"]
-        over = pruned | (self.reached == self.steps)
-        return np.select([~over, diverged, pruned], [3, 1, 2], 0).astype(np.int8)
+        pruned = self.pruned[:, None]
+        codes = np.where(pruned, np.int8(2), np.int8(0)).repeat(self.seed_count, axis=1)
+        codes[self.ends()["diverged"]] = 1
+        codes[(self.reached != self.steps) & ~pruned] = 3
+        return codes
 
     def absorb(self, piece: Piece) -> None:
         """Write down a piece, in place of what was known of its runs."""
-        runs = piece.configs, piece.seeds
+        runs = compact(piece.configs * self.seed_count + piece.seeds)
         for mine, new in zip(self.history, piece.history, strict=True):
-            mine[(*runs, slice(new.shape[1]))] = new
+            _by_run(mine)[runs, : new.shape[1]] = new
         for mine, new in zip(self.outcomes, piece.outcome, strict=True):
-            mine[runs] = new
-        self.reached[runs] = piece.step
+            _by_run(mine)[runs] = new
+        _by_run(self.reached)[runs] = piece.step
         if piece.carry or self._parked:
             self._park(piece)
 
     def piece(self, configs: np.ndarray, seeds: np.ndarray) -> Piece:
         """Read back runs that have all reached one step, with their carries if all have one."""
-        runs = configs, seeds
+        runs = compact(configs * self.seed_count + seeds)
         step = int(self.reached[configs[0], seeds[0]])
         taken = np.searchsorted(self.records, step, "right")
-        history = [array[(*runs, slice(taken))] for array in self.history]
-        return Piece(step, *runs, history, [x[runs] for x in self.outcomes], self._carry(*runs))
+        history = [_by_run(array)[runs, :taken] for array in self.history]
+        outcome = [_by_run(array)[runs] for array in self.outcomes]
+        carry = self._carry(configs, seeds) if self._parked else []
+        return Piece(step, configs, seeds, history, outcome, carry)
 
     def pieces(self, wanted: np.ndarray) -> Iterator[Piece]:
         """Read back the wanted runs that have begun."""
         for step in np.unique(self.reached[wanted & (self.reached >= 0)]):
-            yield self.piece(*np.nonzero(wanted & (self.reached == step)))
+            runs = np.flatnonzero(wanted & (self.reached == step))
+            yield self.piece(*np.divmod(runs, self.seed_count))
 
     def blocks(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """Cover the wanted runs with rectangles of configurations and seeds.
@@ -162,6 +167,17 @@ class Ledger(NamedTuple):
 
     seeds: np.ndarray
     books: list[Book]
+
+
+def compact(rows: np.ndarray) -> np.ndarray | slice:
+    """Consecutive rows as a slice, which NumPy reads without a copy and writes much faster."""
+    consecutive = rows.size and (np.diff(rows) == 1).all()
+    return slice(rows[0], rows[-1] + 1) if consecutive else rows
+
+
+def _by_run(array: np.ndarray) -> np.ndarray:
+    """A view with one axis of runs in place of those of configurations and seeds."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:], copy=False)
 
 
 def history_dtype(dtype: np.dtype) -> np.dtype:

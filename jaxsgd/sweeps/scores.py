@@ -30,9 +30,10 @@ class Criterion(NamedTuple):
             judged = judge.sign * book.metrics()[judge.metric].real
             best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
             values = np.take_along_axis(records, best, axis=-1)[..., 0]
-        unfinished = (codes == PRUNED) | (codes == PENDING)
-        failed = (codes == DIVERGED) | ~np.isfinite(values)
-        return np.select([unfinished, failed], [np.nan, np.inf], self.sign * values.astype(float))
+        costs = np.multiply(values, self.sign, dtype=float)
+        costs[(codes == DIVERGED) | ~np.isfinite(costs)] = np.inf
+        costs[(codes == PRUNED) | (codes == PENDING)] = np.nan
+        return costs
 
     def first_step(self, book: Book, target: float) -> np.ndarray:
         """The first step at which the metric is as good as `target`, or infinity."""
@@ -44,7 +45,10 @@ class Criterion(NamedTuple):
 
 def seed_mean(costs: np.ndarray) -> np.ndarray:
     """The mean over seeds. One failed run decides it, even beside runs that are unfinished."""
-    return np.where(np.isinf(costs).any(axis=1), np.inf, costs.mean(axis=1))
+    means = np.einsum("cs->c", costs) / costs.shape[1]  # Faster than `mean` along a short axis.
+    unknown = np.flatnonzero(np.isnan(means))
+    means[unknown[np.isinf(costs[unknown]).any(axis=1)]] = np.inf
+    return means
 
 
 def lowest(costs: np.ndarray) -> int | None:

@@ -144,13 +144,19 @@ def matches(wanted: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarr
     order = np.argsort(keys, kind="stable")
     first, last = (np.searchsorted(keys[order], probes, side) for side in ("left", "right"))
     counts = last - first
+    if (counts == 1).all():
+        return order[first], np.arange(len(given))
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     return order[np.repeat(first, counts) + within], np.repeat(np.arange(len(given)), counts)
 
 
 def _as_keys(rows: np.ndarray) -> np.ndarray:
-    padded = np.column_stack([rows, np.zeros(len(rows))])  # A group may have no floats at all.
-    return np.ascontiguousarray(padded).view(f"V{8 * padded.shape[1]}")[:, 0]
+    """One sortable value for each row."""
+    if rows.ndim == 1:
+        return rows
+    if rows.shape[1] <= 1:
+        return rows.sum(axis=1)  # A group may have no floats at all.
+    return np.ascontiguousarray(rows).view(f"V{8 * rows.shape[1]}")[:, 0]
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import pathlib
 
 import numpy as np
 
-from jaxsgd.sweeps.ledger import Book, Ledger, Piece
+from jaxsgd.sweeps.ledger import Book, Ledger, Piece, compact
 from jaxsgd.sweeps.store.arrays import unpack
 from jaxsgd.sweeps.store.files import MANIFEST, StoreError, reading
 from jaxsgd.sweeps.store.index import Index, float_rows, ledger_of, matches, read_index
@@ -43,7 +43,9 @@ def read_runs(
                     if kind == "checkpoint" and len(np.unique(rows)) == len(arrays["seeds"]):
                         checkpoints[path] = book, Piece(step, configs, seeds, [], [], [])
                     if (news := book.reached[configs, seeds] < step).any():
-                        book.absorb(unpack(book, arrays, configs[news], seeds[news], rows[news]))
+                        book.absorb(
+                            unpack(book, arrays, configs[news], seeds[news], compact(rows[news]))
+                        )
     return checkpoints
 
 

@@ -112,7 +112,7 @@ class Writer:
     def flush(self) -> None:
         began = time.monotonic()
         for (book, step), pieces in list(self._waiting.items()):
-            joined = jax.tree.map(lambda *x: np.concatenate(x), *(piece[1:] for piece in pieces))
+            joined = jax.tree.map(_concatenate, *(piece[1:] for piece in pieces))
             self._write(book, Piece(step, *joined))
             del self._waiting[book, step]
         self._waiting_bytes = 0
@@ -125,16 +125,20 @@ class Writer:
 
     def _write(self, book: Book, piece: Piece) -> None:
         key, kind = self._keys[book], "runs" if piece.step == book.steps else "checkpoint"
-        configs, points = np.unique(piece.configs, return_inverse=True)
+        present = np.bincount(piece.configs, minlength=len(book.pruned)) > 0
         names = {
-            "floats": self._request.entries[key].floats[configs],
-            "points": points,
-            "seeds": self._ledger.seeds[piece.seeds],
+            "floats": self._request.entries[key].floats[present],
+            "points": (present.cumsum(dtype=np.int32) - 1)[piece.configs],
+            "seeds": self._ledger.seeds.astype(np.uint32)[piece.seeds],
         }
         path = self._folder / files.new_name(kind, key)
         files.write_arrays(path, names | pack(book, piece))
         if kind == "checkpoint":
             self._checkpoints[path] = book, Piece(*piece[:3], [], [], [])
+
+
+def _concatenate(*arrays: np.ndarray) -> np.ndarray:
+    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _state(index: Index) -> str:
