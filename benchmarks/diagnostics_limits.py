@@ -1,6 +1,6 @@
 """Time and peak memory of the gradient diagnostics on large models, each in a fresh process.
 
-python benchmarks/diagnostics_limits.py [check | noise]
+python -m benchmarks.diagnostics_limits [check | noise]
 """
 
 import argparse

@@ -19,6 +19,7 @@ import numpy as np
 
 import jaxsgd as sg
 from benchmarks import timing, workloads
+from jaxsgd.sweeps import tiles
 from jaxsgd.sweeps.store import writer
 
 
@@ -80,7 +81,9 @@ def stored_sweep(folder: str, engine: str, epochs: int) -> sg.Result:
     return work.sweep(store=folder, engine=engine)
 
 
-def start_stored_sweep(folder: pathlib.Path, engine: str, epochs: int) -> subprocess.Popen[bytes]:
+def start_stored_sweep(
+    folder: pathlib.Path, engine: str, epochs: int, kind: str = "sweep"
+) -> subprocess.Popen[bytes]:
     """Start a sweep in a new process, and return once it has written something."""
     before = set(folder.glob("*.npz"))
     command = [
@@ -88,7 +91,7 @@ def start_stored_sweep(folder: pathlib.Path, engine: str, epochs: int) -> subpro
         "-m",
         "benchmarks.limits",
         "--child",
-        "sweep",
+        kind,
         folder,
         engine,
         epochs,
@@ -104,13 +107,13 @@ def start_stored_sweep(folder: pathlib.Path, engine: str, epochs: int) -> subpro
 def kills() -> None:
     """Kill a sweep 20 times, every other time as soon as it is seen to be writing."""
     timing.print_header("Engine", "Kills", "During a write", "Bit-identical")
-    for engine, epochs in (("lanes", 2000), ("xla", 1000)):
+    for engine, epochs in (("lanes", 800), ("xla", 400)):
         moments, killed, torn = random.Random(0), 0, 0
         with tempfile.TemporaryDirectory() as name:
             folder = pathlib.Path(name, "killed")
             for index in range(20):
-                with start_stored_sweep(folder, engine, epochs) as process:
-                    time.sleep(moments.uniform(0, writer._FLUSH_SECONDS))
+                with start_stored_sweep(folder, engine, epochs, "hurried") as process:
+                    time.sleep(moments.uniform(0, 0.3))
                     while (
                         index % 2 and process.poll() is None and not any(folder.glob("*.partial"))
                     ):
@@ -154,7 +157,10 @@ def main() -> None:
     match options.child:
         case ["scalar", runs, steps]:
             scalar_runs(int(runs), int(steps))
-        case ["sweep", folder, engine, epochs]:
+        case [kind, folder, engine, epochs]:
+            if kind == "hurried":  # Save ten times a second, so that 20 kills take little time.
+                tiles._SEGMENT_SECONDS = tiles._CHECKPOINT_SECONDS = writer._FLUSH_SECONDS = 0.1
+                tiles._CHECKPOINT_BYTES_PER_SECOND = writer._WRITING_SHARE = float("inf")
             stored_sweep(folder, engine, int(epochs))
         case _:
             timing.print_machine()

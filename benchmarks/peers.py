@@ -4,6 +4,7 @@ Each function prepares a contestant, which returns the final parameters and the 
 epoch over (seed, rate, epoch).
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +85,7 @@ def looped(work: Workload) -> Contestant:
 
 def sharded(work: Workload) -> Contestant:
     """`vmapped`, with the seeds under `shard_map`. It needs one CPU device for each core."""
-    mesh = jax.sharding.Mesh(jax.devices(), "seed")
+    mesh = jax.sharding.Mesh(jax.devices()[: math.gcd(jax.device_count(), work.seeds)], "seed")
     specs = {"in_specs": (jax.P("seed"), jax.P(), jax.P()), "out_specs": jax.P("seed")}
     function = jax.jit(
         jax.shard_map(over_grid(make_run(work)), mesh=mesh, check_vma=False, **specs)

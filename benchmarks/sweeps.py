@@ -11,6 +11,7 @@ import functools
 import importlib
 import json
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -59,7 +60,15 @@ def warm(name: str, work: Workload, engines: list[str], rounds: int) -> dict[str
     losses = {label: jax.device_get(run())[1] for label, run in contestants.items()}
     for label in contestants:
         require_same_loss(f"{name} on {label}", losses[label], losses["vmap"])
-    return timing.race(contestants, rounds)
+    return tournament({x: lambda f=f: timing.timed(f)[0] for x, f in contestants.items()}, rounds)
+
+
+def tournament(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Alternate the contestants. A peer that takes twice as long as the other drops out."""
+    first = timing.alternate(timers, 1)
+    limit = 2 * min(first[label][0] for label in PEERS)
+    rest = {x: f for x, f in reversed(timers.items()) if x not in PEERS or first[x][0] < limit}
+    return {x: first[x] + times for x, times in timing.alternate(rest, rounds - 1).items()}
 
 
 def in_process(name: str, label: str, scale: int) -> None:
@@ -84,7 +93,7 @@ def first_call(name: str, label: str, scale: int) -> float:
 
 
 def speed_ups(times: dict[str, list[float]], engines: list[str]) -> list[Any]:
-    peer = min(PEERS, key=lambda label: statistics.median(times[label]))
+    peer = min(PEERS.keys() & times.keys(), key=lambda label: statistics.median(times[label]))
     ratios = [timing.ratio(times[peer], times[engine]) for engine in engines]
     return [f"{timing.show_time(times[peer])} ({peer})", *ratios]
 
@@ -114,13 +123,13 @@ def main() -> None:
     for name in names:
         times = warm(name, load(name, options.scale), engines, options.rounds)
         rows[name] = speed_ups(times, engines)
-        peer_times[name] = min(statistics.median(times[label]) for label in PEERS)
+        peer_times[name] = min(statistics.median(times[x]) for x in PEERS.keys() & times.keys())
         if cold_engines:
             calls = {
                 x: functools.partial(first_call, name, x, options.scale)
                 for x in [*PEERS, *cold_engines]
             }
-            rows[name] += speed_ups(timing.alternate(calls, options.cold_rounds), cold_engines)
+            rows[name] += speed_ups(tournament(calls, options.cold_rounds), cold_engines)
         timing.print_row([name, *rows[name]])
     for title, members in (("small set", workloads.SMALL), ("held out", workloads.HELD_OUT)):
         if members.keys() <= rows.keys():

@@ -82,7 +82,15 @@ def check_optuna(page):
     assert_allclose(last.value, np.mean([run.history["val_loss"][-1] for run in runs]), rtol=1e-2)
 
 
+def check_readme(page):
+    assert len(next(blocks("README.md")).strip().splitlines()) <= 15
+    compared = page.result.compare("val_loss", report="val_accuracy")
+    assert len(compared.entries) == 3
+    assert min(entry.score.mean for entry in compared.entries) >= 0.96
+
+
 CHECKS = {
+    "README.md": check_readme,
     "docs/how-to/compare-optimizers.md": check_comparison,
     "docs/how-to/equinox.md": check_model,
     "docs/how-to/flax-linen.md": check_model,

@@ -20,6 +20,7 @@ from jaxsgd.sweeps.planner import Plan
 from jaxsgd.sweeps.progress import progress_bar
 from jaxsgd.sweeps.store.writer import Writer
 from jaxsgd.sweeps.tiles import Task, Worker, has_equal_legs, run_task
+from jaxsgd.training.cache import MODES
 
 
 def run(plan: Plan, ledger: Ledger, writer: Writer | None, progress: bool | None) -> None:
@@ -90,7 +91,7 @@ class _Round:
         # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
         engines = sorted((group.engine for group in plan.groups), key=lambda e: e.name == "xla")
         self._devices = engines[-1].workers
-        self._x64 = jax.enable_x64.value
+        self._modes = [(mode, mode.value) for mode in MODES]
         self._halt, self._lock = threading.Event(), threading.Lock()
         self._jobs: queue.SimpleQueue[Callable[[jax.Device], Any]] = queue.SimpleQueue()
         self._made: dict[Any, tuple[threading.Lock, list[Any]]] = {}
@@ -117,7 +118,9 @@ class _Round:
 
     def _work(self, device: jax.Device) -> None:
         try:
-            with jax.enable_x64(self._x64), contextlib.suppress(queue.Empty):
+            with contextlib.ExitStack() as stack, contextlib.suppress(queue.Empty):
+                for mode, value in self._modes:
+                    stack.enter_context(mode(value))
                 while not self._halt.is_set():
                     self._jobs.get_nowait()(device)
         except BaseException:

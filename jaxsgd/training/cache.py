@@ -16,7 +16,8 @@ import jax
 from jaxsgd.training.contents import Same, describe
 
 _CAPACITY = 128
-_MODES = jax.enable_x64, jax.default_matmul_precision, jax.threefry_partitionable
+# Settings of JAX that change a trace. Each is a context manager, and local to a thread.
+MODES = jax.enable_x64, jax.default_matmul_precision, jax.threefry_partitionable
 _programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 
@@ -49,4 +50,4 @@ def remember(key: Hashable, program: Any) -> Any:
 
 
 def _in_mode(key: Hashable) -> Hashable:
-    return key, *(mode.value for mode in _MODES)
+    return key, *(mode.value for mode in MODES)
