@@ -10,7 +10,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
     """Rows of finite numbers, in float64."""
     dense = values.toarray() if hasattr(values, "toarray") else values
     try:
-        array = np.asarray(dense)
+        array = np.asarray(_unmasked(dense))
         if array.dtype.kind in "cmM":
             raise TypeError(f"its dtype is {array.dtype}")
         if array.dtype == object:
@@ -50,16 +50,16 @@ def column_names(x: Any) -> tuple[Any, ...] | None:
     return tuple(x.columns) if hasattr(x, "columns") else None
 
 
-def as_targets(y: Any, name: str) -> np.ndarray:
+def as_targets(y: Any, name: str, columns: tuple[Any, ...] | None = None) -> np.ndarray:
     """Regression targets, with shape (n,) for one target and (n, k) for several."""
-    array = as_features(y, name)
+    array = as_features(y, name, columns if columns and len(columns) > 1 else None)
     return array[:, 0] if array.shape[1] == 1 else array
 
 
 def as_labels(y: Any, name: str) -> np.ndarray:
     """One class label per row: whole numbers, booleans or text."""
     # NumPy would turn the NaN in a list of strings into a class called "nan".
-    labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
+    labels = np.asarray(_unmasked(y), object if isinstance(y, list | tuple) else None)
     _require_rows(labels, name)
     if labels.size != len(labels):
         raise ValueError(
@@ -112,6 +112,13 @@ def _refuse(wrong: np.ndarray, labels: np.ndarray, name: str, advice: str) -> No
 def _require_rows(array: np.ndarray, name: str) -> None:
     if not array.ndim or not array.size:
         raise ValueError(f"{name} has shape {array.shape}. It needs one or more rows of values.")
+
+
+def _unmasked(values: Any) -> Any:
+    """NaN in place of masked entries, whose hidden values `np.asarray` would bring back."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return np.where(values.mask, np.nan, values.data.astype(object))
+    return values
 
 
 def _is_missing(values: np.ndarray) -> np.ndarray:

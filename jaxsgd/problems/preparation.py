@@ -37,7 +37,7 @@ class Scaler:
         if scaling is None:
             return cls(np.zeros_like(low), np.ones_like(low), columns)
         shift, scale = (x.mean(axis=0), x.std(axis=0)) if scaling == "standard" else (low, span)
-        varies = span > 0  # Rounding can leave a constant feature with a tiny standard deviation.
+        varies = span > 4 * np.spacing(np.abs(low))  # Less is rounding, as in 0.1 + 0.2 and 0.3.
         return cls(np.where(varies, shift, low), np.where(varies, scale, 1.0), columns)
 
     def __call__(self, x: Any, name: str = "x") -> np.ndarray:

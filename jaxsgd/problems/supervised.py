@@ -1,6 +1,7 @@
 """Linear models and a multilayer perceptron over the user's own arrays."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ import numpy as np
 import optax
 
 from jaxsgd.problems import networks
-from jaxsgd.problems.inputs import as_labels, as_targets, encode, find_classes
+from jaxsgd.problems.inputs import as_labels, as_targets, column_names, encode, find_classes
 from jaxsgd.problems.losses import classification_metrics, cross_entropy, decide, regression_metrics
 from jaxsgd.problems.networks import Function, dense, forward, penalize
 from jaxsgd.problems.preparation import Rows, Scaler, prepare
 from jaxsgd.training.data import PyTree
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, parameters
+from jaxsgd.training.train import Run
 
 
 @jax.tree_util.register_pytree_node_class
@@ -38,10 +40,23 @@ class Supervised(Problem):
     classes: np.ndarray | None = None
     activation: Function = "relu"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        declared = parameters(self.loss).get("activation")
+        if declared and declared.default != self.activation:  # Train with what `predict` uses.
+            vars(self)["hyperparams"] = {"activation": self.activation, **self.hyperparams}
+
     def predict(self, params: PyTree, x: Any) -> np.ndarray:
-        """The label or the target of each row of raw features."""
+        """The label or the target of each row of raw features. `params` may be a `Run`."""
         outputs = self._outputs(params, x)
-        return np.asarray(outputs) if self.classes is None else self.classes[decide(outputs)]
+        if self.classes is None:
+            return np.asarray(outputs)
+        if len(lost := np.argwhere(np.isnan(outputs))):
+            raise ValueError(
+                f"the model's output is NaN for row {lost[0, 0]}, so no class is the likeliest. "
+                "Check whether the run diverged."
+            )
+        return self.classes[decide(outputs)]
 
     def probabilities(self, params: PyTree, x: Any) -> np.ndarray:
         """For each row of raw features, the probability of each of `classes`."""
@@ -57,6 +72,7 @@ class Supervised(Problem):
         return Problem.tree_unflatten(static, children)
 
     def _outputs(self, params: PyTree, x: Any) -> jax.Array:
+        params = params.params if isinstance(params, Run) else params
         activation = self.hyperparams.get("activation", self.activation)
         return forward(params, jnp.asarray(self.scaler(x)), activation)
 
@@ -83,9 +99,8 @@ def linear_regression(
     [21.0]
     """
     _check(init, l2)
-    data, sets, scaler = prepare(
-        x, y, as_targets, validation=validation, scaling=scaling, seed=seed
-    )
+    read = functools.partial(as_targets, columns=column_names(y))
+    data, sets, scaler = prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
 
     def loss(params: PyTree, batch: Any, l2: Any = l2) -> jax.Array:
         return penalize(optax.l2_loss(forward(params, batch[0]), batch[1]).mean(), params, l2)

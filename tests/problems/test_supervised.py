@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -161,3 +163,37 @@ def replaced(values, value):
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         mlp_classifier(**{"x": X, "y": THREE} | options)
+
+
+def test_a_replaced_activation_is_used_in_training_as_in_prediction():
+    replaced = dataclasses.replace(mlp_classifier(X, Y, hidden=2), activation="tanh")
+    built = mlp_classifier(X, Y, hidden=2, activation="tanh")
+    params = [{"w": np.ones((4, 2)), "b": np.ones(2)}, {"w": np.ones(2), "b": np.ones(())}]
+    found, expected = (p.objective(params, None, p.data, KEY)[0] for p in (replaced, built))
+    assert found == expected
+
+
+def test_predict_takes_a_run_and_makes_no_label_of_nan():
+    problem = logistic_regression(X, Y)
+    run = sg.train(problem, sg.sgd(0.1), steps=1)
+    np.testing.assert_array_equal(problem.predict(run, X), problem.predict(run.params, X))
+    with pytest.raises(ValueError, match="NaN for row 0"):
+        problem.predict({**run.params, "b": np.array(np.nan)}, X)
+
+
+def test_validation_targets_are_matched_by_name():
+    y = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    problem = linear_regression(X, y, validation=(X, y[["b", "a"]]))
+    np.testing.assert_array_equal(problem.eval_data["val"][1], y)
+
+
+def test_masked_entries_are_missing():
+    with pytest.raises(ValueError, match="x holds nan in row 1"):
+        linear_regression(np.ma.masked_equal([1, -999, 3], -999), [1, 2, 3], validation=0)
+    with pytest.raises(ValueError, match="y holds nan in row 2"):
+        logistic_regression([1, 2, 3], np.ma.masked_equal([0, 1, -1], -1), validation=0)
+
+
+def test_a_feature_that_varies_only_by_rounding_is_constant():
+    problem = linear_regression([0.3, 0.1 + 0.2], [1, 2], validation=0)
+    np.testing.assert_allclose(problem.scaler([0.3, 0.4]), [[0], [0.1]], atol=1e-12)
