@@ -148,6 +148,8 @@ def _projections(
         over_keys(
             functools.partial(along, source), jax.random.split(next(keys), count), point, size
         )
+        if count > 1
+        else optax.tree.vdot(direction, full.mean).real[None]  # An exact gradient is known by now.
         for source, count, size in zip(sources, counts, rows, strict=True)
     ]
     eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(point.params))

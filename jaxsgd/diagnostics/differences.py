@@ -2,8 +2,10 @@
 
 No one step suits every function: a long one meets curvature and kinks, and a short one meets
 rounding. So the steps go down a ladder, and the rung that agrees best with its neighbours is kept.
+Most slopes are confirmed by the two rungs where a smooth function does best, so those come first.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -54,14 +56,22 @@ def slope(
     longest = 2.0 ** math.floor(math.log2(max(scale, 1) / 8))
     shortest = min(scale, 1) * eps ** (2 / 3)
     count = min(_MOST_RUNGS, max(4, math.ceil(math.log(longest / shortest, _RATIO))))
-    rungs = []
-    for step in longest / _RATIO ** np.arange(count):
-        rungs.append((step, line(step) - centre, centre - line(-step)))
-        if len(rungs) >= 3:
+    likely = round(math.log(longest / eps ** (1 / 3), _RATIO) - math.log(scale, _RATIO))
+    likely, room = min(max(likely, 0), count - 2), rtol * abs(expected)
+
+    @functools.cache
+    def rung(index: int) -> tuple[float, float, float]:
+        step = longest / _RATIO**index
+        return step, line(step) - centre, centre - line(-step)
+
+    for indices in (range(likely, likely + 2), *map(range, range(3, count))):
+        rungs = [*map(rung, indices)]
+        # The estimate is one of these differences, so it cannot confirm a slope that none is near.
+        if any(abs((right + left) / (2 * h) - expected) < room for h, right, left in rungs[:-1]):
             best = _best(rungs, centre, scale, eps, expected)
-            if abs(best.value - expected) + best.uncertainty + best.kink < rtol * abs(expected):
-                break
-    return best
+            if abs(best.value - expected) + best.uncertainty + best.kink < room:
+                return best
+    return _best([*map(rung, range(count))], centre, scale, eps, expected)
 
 
 @np.errstate(all="ignore")
@@ -91,12 +101,13 @@ def _best(
     uncertainty = _SAFETY * (np.max([change, seen / steps[:-1], drift], axis=0) + rounding[1:])
     if expected and not flat.all():  # Steps too short to change the value prove nothing.
         uncertainty[flat[:-1]] = np.inf
-    total = np.nan_to_num(uncertainty + kink, nan=np.inf, posinf=np.inf)
+    total = np.fmin(uncertainty + kink, np.inf)  # NaN becomes infinity.
     # Long steps over fine detail give small slopes with small errors, so prefer a sharp estimate.
-    relative = np.nan_to_num(total / np.abs(central[:-1]), nan=np.inf, posinf=np.inf)
+    relative = np.fmin(total / np.abs(central[:-1]), np.inf)
     rung = relative.argmin() if relative.min() < 0.01 else total.argmin()
     if np.isinf(total[rung]):
         return Slope(math.nan, math.inf, 0.0, 0.0)
-    variation = np.nan_to_num(abs(right[0]) + abs(left[0]), posinf=0) / steps[0]
+    rise = abs(right[0]) + abs(left[0])
+    variation = rise / steps[0] if math.isfinite(rise) else 0.0
     negligible = 1e-4 * variation + 1e3 * eps * abs(centre) / max(scale, 1)
     return Slope(*map(float, (central[rung], uncertainty[rung], kink[rung], negligible)))

@@ -150,7 +150,7 @@ class _Site:
     """The function and its gradient at one point."""
 
     def __init__(
-        self, value: Callable[..., Any], gradient: Callable[..., Any], leaves: list[jax.Array]
+        self, value: Callable[..., Any], gradient: Callable[..., Any], leaves: list[Any]
     ) -> None:
         self._value, self._gradient, self._leaves = value, gradient, leaves
         centre = value(leaves)
@@ -188,6 +188,7 @@ class _Site:
             return
         # The gradient has rounding errors of its own, which follow its largest entry.
         floor = 16 * max(self._eps, _eps(self._grads[index])) * np.abs(grad).max()
+        norm = float(np.linalg.norm(grad))
         for label, direction, scale in _directions(leaf, directions, rng):
             expected = float(np.sum(grad * direction).real)
             line = functools.partial(self._along, index, direction)
@@ -201,7 +202,7 @@ class _Site:
             elif abs(expected - found.value) > tolerance + found.kink:
                 status = "wrong"
             else:
-                enough = max(0.1 * size, 0.1 * float(np.linalg.norm(grad)), found.negligible)
+                enough = max(0.1 * size, 0.1 * norm, found.negligible)
                 status = "ok" if found.uncertainty <= enough else "unresolved"
             yield LeafCheck(name, status, label, expected, found.value, tolerance)
 
@@ -221,7 +222,7 @@ def _widest(objective: Objective, native: _Site) -> Iterator[_Site]:
     with jax.enable_x64(), objective.compiled() as functions:
         try:
             with warnings.catch_warnings(action="error", category=FutureWarning):
-                site = _Site(*functions, [jnp.asarray(_wide(x)) for x in objective.leaves])
+                site = _Site(*functions, jax.device_put([*map(_wide, objective.leaves)]))
         except Exception:  # It has just run at its own precision, so the types are the cause.
             pass
         else:
@@ -235,7 +236,7 @@ def _directions(
     leaf: jax.Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[str, np.ndarray, float]]:
     """Each direction's name and entries, and the size of the parameters that it moves."""
-    values, units = _wide(leaf), (1, 1j) if jnp.iscomplexobj(leaf) else (1,)
+    values, units = _wide(leaf), (1, 1j) if np.iscomplexobj(leaf) else (1,)
     for unit in units:
         part = "" if unit == 1 else " imaginary"
         if leaf.size > _MOST_COORDINATES:
@@ -254,12 +255,12 @@ def _gravity(check: LeafCheck) -> tuple[int, float]:
     return list(_MEANINGS).index(check.status), error / check.tolerance if check.tolerance else 0
 
 
-def _moved(leaf: jax.Array, offset: np.ndarray) -> jax.Array:
-    return jax.device_put(np.asarray(np.asarray(leaf) + offset, leaf.dtype))
+def _moved(leaf: Any, offset: np.ndarray) -> np.ndarray:
+    return np.asarray(np.asarray(leaf) + offset, leaf.dtype)
 
 
 def _wide(leaf: Any) -> np.ndarray:
-    return np.asarray(leaf, np.complex128 if jnp.iscomplexobj(leaf) else np.float64)
+    return np.asarray(leaf, np.complex128 if np.iscomplexobj(leaf) else np.float64)
 
 
 def _size(values: Any) -> float:

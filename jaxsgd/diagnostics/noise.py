@@ -53,6 +53,11 @@ class GradientNoise(Report):
         return _noise_scale(self.variance, self.squared_norm)
 
     def _summary(self) -> str:
+        if not (self.variance or self.squared_norm):
+            return (
+                "Every example's gradient is 0. If the loss uses batch statistics, which one row "
+                "does not have, measure its noise with batch_variance."
+            )
         return (
             f"Noise scale {self.noise_scale:.4g}: the per-example variance is {self.variance:.4g} "
             f"and the squared gradient norm {self.squared_norm:.4g}, over {self.examples} "
@@ -102,6 +107,8 @@ def gradient_noise(
     """The variance of per-example gradients, the norm of their mean, and the noise scale.
 
     Memory does not grow with the number of rows. Each row counts once, with a key of its own.
+    A row is a batch of one, so a loss that normalizes by batch statistics has no per-example
+    gradient to measure. For such a model, read `measured` from `batch_variance`.
 
     Args:
         problem: What to measure.

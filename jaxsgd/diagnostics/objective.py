@@ -65,18 +65,18 @@ class Objective:
         def build() -> list[Callable[..., Any]]:
             return [jax.jit(functools.partial(_with_args, f, structure)) for f in plain]
 
-        def run(which: int, point: list[jax.Array]) -> Any:
+        def run(which: int, point: list[Any]) -> Any:
             if programs[which] is not None:
                 try:
                     return programs[which](point, leaves)
                 except _NEEDS_VALUES:  # It branches in Python, or computes in NumPy.
                     programs[which] = None
-            return plain[which](point, *self._args)
+            return plain[which](jax.device_put(point), *self._args)
 
-        def gradient(point: list[jax.Array]) -> list[np.ndarray]:
+        def gradient(point: list[Any]) -> list[np.ndarray]:
             if self._gradient is None:
                 return [np.asarray(leaf) for leaf in run(1, point)]
-            return self._match(self._gradient(self._build(point)))
+            return self._match(self._gradient(self._build(jax.device_put(point))))
 
         with (
             jax.default_matmul_precision("highest"),

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsgd.training.cache import cached
 from jaxsgd.training.data import PyTree, is_loader
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 from jaxsgd.training.train import Run
+
+_stream_key = jax.jit(stream_key, static_argnums=1)  # One dispatch in place of several.
 
 
 class Point(NamedTuple):
@@ -21,7 +24,7 @@ class Point(NamedTuple):
     params: PyTree
     state: PyTree
     key: jax.Array
-    step: jax.Array
+    step: Any
 
     @classmethod
     def of(cls, problem: Problem, params: PyTree | Run, state: PyTree, seed: int) -> Self:
@@ -35,13 +38,14 @@ class Point(NamedTuple):
             )
         seed, step = as_seed(seed), 0
         if isinstance(params, Run):
-            params, state, step = params.params, params.state, params.steps
+            state = params.state if state is None else state
+            params, step = params.params, params.steps
         if params is None or (problem.has_state and state is None):
-            first = call(Problem.initialize, problem, stream_key(seed, Stream.INIT))
+            first = call(Problem.initialize, problem, _stream_key(seed, Stream.INIT))
             params = first[0] if params is None else params
             state = first[1] if state is None else state
         params = jax.tree.map(jnp.asarray, params)
-        return cls(problem, params, state, stream_key(seed, Stream.EVALUATION), jnp.int32(step))
+        return cls(problem, params, state, _stream_key(seed, Stream.EVALUATION), np.int32(step))
 
 
 def call(function: Callable[..., Any], *args: PyTree, **static: Any) -> Any:

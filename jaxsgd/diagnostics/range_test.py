@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxsgd.diagnostics.point import call
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.diagnostics.series import jitter, running_median
 from jaxsgd.optimizers import sgd
 from jaxsgd.training.probes import Snapshot, fixed_rows
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import Record
-from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import as_count
 from jaxsgd.training.train import train
 
@@ -113,13 +113,14 @@ def range_test(
         raise TypeError(f"range_test decides {', '.join(taken)} itself. Set its length by steps.")
     # A pytree, so that a jaxsgd optimizer compiles once for every range.
     ramp = jax.tree_util.Partial(_ramp, math.log(low), math.log(high / low) / (steps - 1))
-    if getattr(problem, "eval_data", None):  # It would be evaluated at every step, for nothing.
-        problem = dataclasses.replace(problem, eval_data={})
+    sets = {}
+    if isinstance(problem, Problem):  # Its own sets would be evaluated at every step, for nothing.
+        sets = {"fixed": call(fixed_rows, problem, rows=_ROWS)} if problem.rows else {}
+        problem = dataclasses.replace(problem, eval_data=sets, evaluate=None)
+    probes = [] if sets else [_batch_loss]
     with jax.default_matmul_precision("highest"):
         optimizer = factory(learning_rate=ramp)
-        run = train(
-            problem, optimizer, steps=steps, record_every=1, probes=[_fixed_loss], **options
-        )
+        run = train(problem, optimizer, steps=steps, record_every=1, probes=probes, **options)
     return _read(np.geomspace(low, high, steps), np.asarray(run.history["fixed_loss"], float))
 
 
@@ -127,11 +128,8 @@ def _ramp(log_low: float, growth: float, step: jax.Array) -> jax.Array:
     return jnp.exp(log_low + growth * step)
 
 
-def _fixed_loss(snapshot: Snapshot) -> Record:
-    if snapshot.problem.rows is None:
-        return {"fixed_loss": snapshot.loss}
-    rows, key = fixed_rows(snapshot, _ROWS), stream_key(0, Stream.EVALUATION)
-    return {"fixed_loss": snapshot.problem.objective(snapshot.params, snapshot.state, rows, key)[0]}
+def _batch_loss(snapshot: Snapshot) -> Record:
+    return {"fixed_loss": snapshot.loss}
 
 
 def _read(rates: np.ndarray, losses: np.ndarray) -> RangeTest:

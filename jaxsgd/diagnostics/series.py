@@ -11,8 +11,9 @@ def running_median(values: np.ndarray, window: int) -> np.ndarray:
     >>> running_median(np.array([3.0, 3.0, 90.0, 2.0, 1.0]), 3).tolist()
     [3.0, 3.0, 3.0, 2.0, 2.0]
     """
-    padded = np.pad(values, window // 2, mode="reflect")
-    return np.median(np.lib.stride_tricks.sliding_window_view(padded, window), axis=1)
+    from scipy.ndimage import median_filter
+
+    return median_filter(values, window, mode="mirror")  # In time n log(window).
 
 
 def jitter(values: np.ndarray) -> float:

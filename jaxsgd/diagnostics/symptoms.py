@@ -65,13 +65,20 @@ def nan(run: Records) -> Verdict:
 
 
 def divergence(run: Records) -> Verdict:
+    """A small rise may be the noise of the first batch, so a doubling dates the onset."""
     if not run.diverged:
         return None
-    finite = run.loss[np.isfinite(run.loss)]
-    if len(finite) < 2 or finite[-1] <= finite[0]:
-        return Evidence("the loop marked the run as diverged", run.steps[-1])
-    onset = np.flatnonzero(run.loss <= finite[0])[-1] + 1
-    return Evidence(f"train_loss rose from {finite[0]:.3g} to {finite[-1]:.3g}", run.steps[onset])
+    for name in ("train_loss", *run.exact):
+        known = np.isfinite(run.history[name])
+        values, steps = run.history[name][known], run.steps[known]
+        if len(values) > 1 and values[-1] > 10 * abs(values[0]):
+            onset = np.flatnonzero(values <= 2 * abs(values[0]))[-1] + 1
+            text = f"{name} rose from {values[0]:.3g} to {values[-1]:.3g}"
+            return Evidence(text, steps[onset])
+    if isinstance(lost := nan(run), Evidence):
+        return Evidence("the run stopped being finite with no long rise before it", lost.step)
+    text = "the final parameters, state or loss blew up, though no recorded loss shows it"
+    return Evidence(text, run.steps[-1])
 
 
 def exploding_gradients(run: Records) -> Verdict:

@@ -13,6 +13,8 @@ from jaxsgd.training.problem import Problem
 from jaxsgd.training.trees import even_size, mean_over_rows
 
 _CHUNK_ELEMENTS = 2**22  # Gradient entries held at once: 16 MB in float32.
+_CACHED_ELEMENTS = 2**19  # A CPU passes over a chunk several times, so it should stay in the cache,
+_FEWEST = 8  # but hold enough gradients to outweigh the running sums that it is added to.
 _CHUNK_ROWS = 1024
 
 
@@ -96,7 +98,11 @@ def moments(function: Callable[[PyTree], PyTree], items: PyTree, most: int) -> M
 
 def chunk_size(params: PyTree, batch_size: int = 1) -> int:
     """How many gradients, each of `batch_size` rows, to compute at once."""
-    return max(1, min(_CHUNK_ELEMENTS // optax.tree.size(params), _CHUNK_ROWS // batch_size))
+    size = optax.tree.size(params)
+    most = min(_CHUNK_ELEMENTS // size, _CHUNK_ROWS // batch_size)
+    if jax.default_backend() == "cpu":
+        most = min(most, max(_CACHED_ELEMENTS // size, _FEWEST))
+    return max(1, most)
 
 
 def _squared_norm(leaf: jax.Array) -> jax.Array:

@@ -26,6 +26,7 @@ from jaxsgd.training.curvature import hessian_sharpness
 from jaxsgd.training.data import PyTree, take_rows
 from jaxsgd.training.noise import example_moments
 from jaxsgd.training.norms import norm
+from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import Record
 from jaxsgd.training.sampling import Sampler
 from jaxsgd.training.settings import as_count
@@ -199,7 +200,7 @@ def sharpness(
         snapshot.problem,
         snapshot.params,
         snapshot.state,
-        fixed_rows(snapshot, rows),
+        fixed_rows(snapshot.problem, rows, snapshot.batch),
         snapshot.key,
         iterations=as_count("iterations", iterations),
         tolerance=tolerance,
@@ -221,7 +222,7 @@ def noise_scale(snapshot: Snapshot, *, rows: int | None = 1024) -> Record:
     >>> print(sg.train(problem, sg.sgd(0.25), steps=1, probes=[noise_scale]).history["noise_scale"])
     [0.25 1.  ]
     """
-    problem, batch = snapshot.problem, fixed_rows(snapshot, rows)
+    problem, batch = snapshot.problem, fixed_rows(snapshot.problem, rows, snapshot.batch)
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
     if not shapes or min(shapes) < (2,):
         raise ValueError(
@@ -238,11 +239,10 @@ def noise_scale(snapshot: Snapshot, *, rows: int | None = 1024) -> Record:
     return {"noise_scale": variance / jnp.where(variance == 0, 1, jnp.maximum(signal, 0))}
 
 
-def fixed_rows(snapshot: Snapshot, rows: int | None) -> PyTree:
-    """The same random `rows` of the table at every step and seed; if it has none, the batch."""
-    problem = snapshot.problem
+def fixed_rows(problem: Problem, rows: int | None, batch: PyTree = None) -> PyTree:
+    """The same random `rows` of the table at every step and seed; if it has none, `batch`."""
     if problem.rows is None:
-        return snapshot.batch
+        return batch
     if rows is None or (rows := as_count("rows", rows)) >= problem.rows:
         return problem.data
     sampler = Sampler(problem.rows, rows, "reshuffle")

@@ -1,4 +1,3 @@
-import collections
 import math
 
 import jax
@@ -100,6 +99,17 @@ def test_functions_that_cannot_be_compiled():
     assert check_gradient(lambda x: np.sum(np.asarray(x) ** 3), np.ones(3), lambda x: 3 * x**2).ok
 
 
+def test_a_clear_pass_takes_four_evaluations():
+    points = set()
+
+    def fn(x):
+        points.add(float(x))
+        return math.exp(x)
+
+    assert check_gradient(fn, 1.0, np.exp).status == "ok"
+    assert len(points - {1.0}) == 4
+
+
 def test_one_wrong_entry_in_a_million():
     x = jnp.asarray(RNG.normal(size=(1000, 1000)), jnp.float32)
     calls = []
@@ -138,10 +148,11 @@ def test_many_kinks_at_once():
 
 
 def test_a_problem_with_state_keys_and_fresh_data_compiles_once():
-    traces = collections.deque()  # A list would be read as part of the loss, and so as a change.
+    traces = []
+    note = traces.append  # The list itself would be read as part of the loss, and so as a change.
 
     def loss(w, state, batch, key):
-        traces.append(1)
+        note(1)
         keep = jax.random.bernoulli(key, 0.5, batch.shape)
         return jnp.mean(jnp.tanh((batch * keep) @ w * state)), state + 1
 

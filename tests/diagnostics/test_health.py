@@ -9,6 +9,7 @@ import pytest
 
 import jaxsgd as sg
 from jaxsgd.diagnostics import health
+from jaxsgd.diagnostics.series import running_median
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400, 5))
@@ -134,3 +135,19 @@ def test_a_pruned_run_has_no_nan():
     result = sg.sweep(BOWL, space, seeds=1, steps=90, halving=sg.Halving("train_loss"))
     assert result.status[0, 0] == "pruned"
     assert health(result, config=0).ok
+
+
+@pytest.mark.parametrize("sets", [{}, {"val": np.zeros(1)}])
+def test_divergence_in_the_last_update_is_not_dated_by_batch_noise(sets):
+    problem = sg.Problem(lambda key: 1.0, lambda p, x: p**2 + x.mean(), np.arange(20) / 20, sets)
+    optimizer = sg.sgd(lambda step: jnp.where(step == 19, 1e6, 1e-4))
+    run = sg.train(problem, optimizer, steps=20, batch_size=1, sampling="fixed", record_every=2)
+    finding = health(run).findings["divergence"]
+    assert finding.step == 20
+    assert ("val_loss rose" if sets else "no recorded loss") in finding.evidence
+
+
+def test_the_running_median_mirrors_its_ends_and_takes_infinities():
+    values = np.append(X[:50, 0], [np.inf] * 6)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(values, 4, mode="reflect"), 9)
+    np.testing.assert_array_equal(running_median(values, 9), np.median(windows, axis=1))

@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 
 import jax
@@ -41,10 +40,11 @@ def test_noise_at_the_end_of_a_run_and_with_no_noise():
 
 
 def test_state_and_a_key_for_each_row_with_one_compilation():
-    traces = collections.deque()  # A list would be read as part of the loss, and so as a change.
+    traces = []
+    note = traces.append  # The list itself would be read as part of the loss, and so as a change.
 
     def loss(w, state, batch, key):
-        traces.append(1)
+        note(1)
         return w * state * jnp.mean(batch + jax.random.normal(key, batch.shape)), state + 1
 
     problem = sg.Problem(lambda key: (1.0, 2.0), loss, np.ones(4000), has_state=True)
@@ -135,7 +135,18 @@ def test_memory_does_not_grow_with_rows():
     problem = sg.Problem(lambda key: jnp.ones((50, 2000)), lambda w, x: jnp.tanh(x @ w).mean())
     batch, w = jax.ShapeDtypeStruct((60_000, 50), jnp.float32), jnp.ones((50, 2000))
     program = jax.jit(lambda w, x: example_moments(problem, w, None, x, jax.random.key(0)))
-    assert program.lower(w, batch).compile().memory_analysis().temp_size_in_bytes < 2e8  # Of 24e9.
+    most = 1e7 if jax.default_backend() == "cpu" else 2e8  # Of 24e9. A CPU must keep to its cache.
+    assert program.lower(w, batch).compile().memory_analysis().temp_size_in_bytes < most
+
+
+def test_a_given_state_replaces_that_of_a_run():
+    problem = sg.Problem(
+        lambda key: (1.0, 1.0), lambda p, s, x: (s * p * x.mean(), s), [1.0, 3.0], has_state=True
+    )
+    run = sg.train(problem, sg.sgd(0.1), steps=1)
+    assert gradient_noise(problem, run).variance == 1
+    assert gradient_noise(problem, run, state=3.0).variance == 9
+    assert "batch statistics" in repr(gradient_noise(problem, run, state=0.0))
 
 
 def test_bad_input():
