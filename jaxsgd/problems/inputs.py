@@ -121,6 +121,7 @@ def _unmasked(values: Any) -> Any:
     return values
 
 
+@np.errstate(invalid="ignore")  # Python may raise this flag when it compares NaN.
 def _is_missing(values: np.ndarray) -> np.ndarray:
     def missing(value: Any) -> bool:
         try:
