@@ -23,6 +23,7 @@ STAR: dict[str, Any] = {
     "zorder": 6,
 }
 _LEGEND_LINES = 26
+_PAD = 0.07  # Inches above the axes, enough for a cross on their edge.
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (8.5, 4.8), **options: Any) -> Any:
@@ -45,10 +46,10 @@ def panels(
             )
         return found
     import matplotlib.pyplot as plt
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-    _, grid = plt.subplots(
-        1, count, figsize=size, layout="constrained", squeeze=False, subplot_kw=options
-    )
+    layout = ConstrainedLayoutEngine(h_pad=_PAD)
+    _, grid = plt.subplots(1, count, figsize=size, layout=layout, squeeze=False, subplot_kw=options)
     for ax in grid[0]:
         ax.spines[["top", "right"]].set_visible(False)
         ax.set_axisbelow(True)
@@ -69,9 +70,10 @@ def label(ax: Axes, x: str, y: str, title: str = "") -> None:
 
 def entitle(ax: Axes, title: str) -> None:
     width = ax.get_window_extent().width / ax.figure.dpi
-    ax.set_title(
-        wrap(title, max(30, int(11 * width))), loc="left", fontsize="medium", parse_math=False
-    )
+    # Only a linear scale can put a multiplier in the title's way, and looking for one is slow.
+    height = None if ax.get_yscale() == "linear" else 1
+    text = wrap(title, max(30, int(11 * width)))
+    ax.set_title(text, loc="left", y=height, pad=8, fontsize="medium", parse_math=False)
 
 
 def key(**options: Any) -> Line2D:

@@ -17,9 +17,11 @@ from jaxsgd.training.settings import as_count
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
     from matplotlib.axes import Axes
+    from matplotlib.contour import ContourSet
     from matplotlib.lines import Line2D
 
 _LEVELS = 14
+_CLEARANCE = 0.04  # What a contour's label needs around it, as a share of the axes.
 _START: dict[str, Any] = {"marker": "o", "linestyle": "none", "color": BLACK, "mfc": "white"}
 
 
@@ -45,8 +47,7 @@ def contours(
     """
     terrain = Terrain.of(problem, runs, by, resolution)
     ax = canvas.axes(ax, (8.5, 5.2))
-    _draw_contours(ax, terrain)
-    _draw_paths(ax, terrain)
+    _draw(ax, terrain)
     return ax
 
 
@@ -63,8 +64,7 @@ def surface(
         raise TypeError(f'ax must be 3-D, got {ax!r}. Use figure.add_subplot(projection="3d").')
     terrain = Terrain.of(problem, runs, by, resolution)
     space = canvas.axes(ax, (9.6, 5.8), projection="3d")
-    _draw_surface(space, terrain)
-    _draw_paths(space, terrain)
+    _draw(space, terrain)
     return space
 
 
@@ -86,8 +86,7 @@ def animate(
     frames = as_count("frames", frames)
     terrain = Terrain.of(problem, runs, by, resolution)
     ax = canvas.axes(ax, (8.5, 5.2))
-    (_draw_surface if ax.name == "3d" else _draw_contours)(ax, terrain)
-    lines: list[Any] = _draw_paths(ax, terrain)
+    lines: list[Any] = _draw(ax, terrain)
     tracks = [_lift(ax, terrain, path.points) for path in terrain.paths]
     steps = np.unique(np.concatenate([path.steps for path in terrain.paths]))
     shown = steps[np.linspace(len(steps) - 1, 0, min(frames, len(steps))).astype(int)[::-1]]
@@ -102,6 +101,17 @@ def animate(
     return FuncAnimation(ax.get_figure(root=True), show, shown.tolist(), interval=80)
 
 
+def _draw(ax: Axes, terrain: Terrain) -> list[Line2D]:
+    """Draw the landscape and the paths, and return the line of each path."""
+    if ax.name == "3d":
+        _draw_surface(ax, terrain)
+        return _draw_paths(ax, terrain)
+    levels = _draw_contours(ax, terrain)
+    lines = _draw_paths(ax, terrain)
+    _label_contours(ax, levels, terrain)
+    return lines
+
+
 def _shades() -> Any:
     """Pale greys, which leave colour to the paths."""
     from matplotlib.colors import LinearSegmentedColormap
@@ -109,7 +119,7 @@ def _shades() -> Any:
     return LinearSegmentedColormap.from_list("loss", ["#FFFFFF", "#AEB9C6"])
 
 
-def _draw_contours(ax: Axes, terrain: Terrain) -> None:
+def _draw_contours(ax: Axes, terrain: Terrain) -> ContourSet:
     from matplotlib.colors import BoundaryNorm
 
     ax.grid(False)
@@ -119,10 +129,47 @@ def _draw_contours(ax: Axes, terrain: Terrain) -> None:
     levels = scale.low + (scale.high - scale.low) * np.linspace(0, 1, _LEVELS) ** 3
     across, up = terrain.grid.transpose(2, 0, 1)
     ax.contourf(across, up, heights, levels, cmap=_shades(), norm=BoundaryNorm(levels, 256))
-    lines = ax.contour(
+    return ax.contour(
         across, up, heights, levels[2:-1], colors="0.5", linewidths=0.5, linestyles="-"
     )
-    ax.clabel(lines, levels[3:-1:2], fmt="%.3g", fontsize="x-small", colors="0.3")
+
+
+def _label_contours(ax: Axes, lines: ContourSet, terrain: Terrain) -> None:
+    """Label every other level where it is farthest from the paths, the legend and the edges."""
+    from scipy.spatial import KDTree
+
+    corner, size = terrain.view[0], np.ptp(terrain.view, axis=0)
+    tracks = [(path.points - corner) / size for path in terrain.paths]
+    taken = [_fill_in(track[np.isfinite(track).all(axis=1)]) for track in tracks]
+    if terrain.optimum is not None:
+        taken.append((terrain.optimum[None] - corner) / size)
+    if box := ax.get_legend():
+        area = box.get_window_extent().transformed(ax.transAxes.inverted()).padded(_CLEARANCE)
+        taken.append(np.stack(np.meshgrid(*np.linspace(area.min, area.max, 24).T), -1))
+    obstacles = KDTree(np.concatenate([points.reshape(-1, 2) for points in taken]))
+    levels, places = np.asarray(lines.levels)[1::2], list[np.ndarray]()
+    for contour in lines.get_paths()[1::2]:
+        spots = (np.asarray(contour.vertices) - corner) / size
+        gaps = [obstacles.query(spots)[0], *spots.T, *(1 - spots).T]
+        room = np.min([*gaps, *(np.hypot(*(spots - x).T) - _CLEARANCE for x in places)], axis=0)
+        if room.max(initial=0) > _CLEARANCE:
+            places.append(spots[room.argmax()])
+    digits = next(
+        (n for n in range(3, 17) if len({f"{x:.{n}g}" for x in levels}) == len(levels)), 3
+    )
+    if manual := [corner + size * place for place in places]:
+        ax.clabel(
+            lines, levels, manual=manual, fmt=f"%.{digits}g", fontsize="x-small", colors="0.3"
+        )
+
+
+def _fill_in(track: np.ndarray) -> np.ndarray:
+    """Evenly spaced points along a track, whose own may be far apart."""
+    if len(track) < 2:
+        return track
+    along = np.r_[0, np.hypot(*np.diff(track, axis=0).T).cumsum()]
+    even = np.linspace(0, along[-1], 2 + int(min(4 * along[-1] / _CLEARANCE, 1e4)))
+    return np.stack([np.interp(even, along, x) for x in track.T], axis=1)
 
 
 def _draw_surface(space: Any, terrain: Terrain) -> None:

@@ -47,9 +47,13 @@ def read(
 ) -> list[Series]:
     """The record `name` of each optimizer. Of a sweep, the configuration best at `by` is chosen."""
     if isinstance(runs, Result):
-        _require_record(name, runs.history)
-        _require_scalar(name, runs.history[name].shape[3:] if scalar else ())
-        return [_tuned(runs.sel(optimizer=x), name, by, mode, every) for x in runs.optimizers]
+        sample = runs.sel(config=int(runs.configs[0])).history
+        _require_record(name, sample)
+        _require_scalar(name, sample[name].shape[3:] if scalar else ())
+        costs = np.zeros((len(runs.configs), 1))
+        if len(runs.configs) > len(runs.optimizers):  # Otherwise `by` needs no direction.
+            costs = runs.scores(by, mode=mode).values * direction(by, mode)
+        return [_tuned(runs, x, name, costs, every) for x in runs.optimizers]
     named = {"run": runs} if isinstance(runs, Run) else runs
     if not (isinstance(named, Mapping) and named):
         got = "an empty dict" if isinstance(named, Mapping) else f"a {type(runs).__name__}"
@@ -80,21 +84,27 @@ def _single(label: str, run: Run, name: str, scalar: bool) -> Series:
     return Series(label, records, [], show_diverged(diverged))
 
 
-def _tuned(result: Result, name: str, by: str, mode: str | None, every: bool) -> Series:
-    history, status = result.history, result.status.values
-    diverged, best, notes = status == "diverged", 0, []
-    if len(result.configs) > 1:
-        scores = result.scores(by, mode=mode).values
-        costs = direction(by, mode) * scores
-        # As `Result.best`; but if nothing finished well, the configuration that failed least.
-        best = np.lexsort((seed_mean(costs), np.isinf(costs).sum(axis=1)))[0]
-        hyperparams = result.hyperparams(int(result.configs[best]))
-        varied = {key: x for key, x in hyperparams.items() if _varies(history[key].values)}
-        notes = [show_hyperparams(varied)] if varied else []
-    sizes = np.asarray(history.coords.get("batch_size", np.full(len(status), np.nan)), float)
+def _tuned(result: Result, optimizer: str, name: str, costs: np.ndarray, every: bool) -> Series:
+    """Unless `every` is asked for, only the records of the best configuration are copied."""
+    status = result.status
+    own = np.flatnonzero(status.optimizer.values == optimizer)
+    costs = costs[own]
+    # As `Result.best`; but if nothing finished well, the configuration that failed least.
+    best = int(result.configs[own[np.lexsort((seed_mean(costs), np.isinf(costs).sum(axis=1)))[0]]])
+    varied = {k: x for k, x in result.hyperparams(best).items() if _varies(status[k].values[own])}
+    notes = [show_hyperparams(varied)] if varied else []
+    notes += show_diverged((status.values == "diverged")[own])
+    (chosen,) = _by_batch_size(result.sel(config=best), name)
+    groups = _by_batch_size(result.sel(optimizer=optimizer), name) if every else []
+    return Series(optimizer, chosen, groups, notes)
+
+
+def _by_batch_size(result: Result, name: str) -> list[Records]:
+    history, diverged = result.history, result.status.values == "diverged"
+    sizes = np.asarray(history.coords.get("batch_size", np.full(len(diverged), np.nan)), float)
     values, is_missing = history[name].values, np.isnan(history["train_loss"].values)
 
-    def gather(rows: Any) -> Records:
+    def gather(rows: np.ndarray) -> Records:
         # Other batch sizes leave NaN at their own steps, where these runs took no record.
         taken = ~is_missing[rows].all(axis=(0, 1))
         taken[0] = True
@@ -102,8 +112,7 @@ def _tuned(result: Result, name: str, by: str, mode: str | None, every: bool) ->
         return Records(steps, values[rows][:, :, taken], diverged[rows], sizes[rows][0])
 
     codes = np.unique(sizes, return_inverse=True)[1]
-    groups = [gather(codes == code) for code in np.unique(codes)] if every else []
-    return Series(result.optimizers[0], gather([best]), groups, notes + show_diverged(diverged))
+    return [gather(codes == code) for code in np.unique(codes)]
 
 
 def _varies(column: np.ndarray) -> bool:

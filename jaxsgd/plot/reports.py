@@ -13,6 +13,7 @@ from jaxsgd.optimizers.rates import Rate
 from jaxsgd.plot import canvas
 from jaxsgd.plot.palette import BLACK, BLUE, GREEN, GREY, RED, nth
 from jaxsgd.plot.scales import Scale
+from jaxsgd.schedules import Schedule
 from jaxsgd.training.probes import HISTOGRAM_EDGES
 from jaxsgd.training.settings import as_count
 
@@ -31,11 +32,7 @@ def schedules(
     steps = as_count("steps", steps)
     named = rates if isinstance(rates, Mapping) else {"": rates}
     x = np.linspace(0, steps - 1, min(steps, _MOST_STEPS)).round().astype(np.int32)
-    lines = {
-        str(name): np.asarray(jax.jit(jax.vmap(rate))(x) if callable(rate) else rate, float)
-        for name, rate in named.items()
-    }
-    lines = {name: np.broadcast_to(values, x.shape) for name, values in lines.items()}
+    lines = {str(name): _rates_at(rate, x) for name, rate in named.items()}
     scale = Scale.of([np.zeros(len(x)), *lines.values()], yscale)
     ax = canvas.axes(ax)
     scale.apply(ax)
@@ -165,6 +162,20 @@ def health(report: Health, *, ax: Iterable[Axes] | None = None) -> tuple[Axes, .
         _draw_histogram(panels[-1], history["step"], history["grad_histogram"])
     canvas.entitle(panels[0], repr(report).splitlines()[0])
     return tuple(panels)
+
+
+@jax.jit
+def _follow(schedule: Schedule, steps: jax.Array) -> jax.Array:
+    """Our schedules are pytrees, so those of one kind share a compiled program."""
+    return jax.vmap(schedule)(steps)
+
+
+def _rates_at(rate: Rate, steps: np.ndarray) -> np.ndarray:
+    if isinstance(rate, Schedule):
+        rate = _follow(rate, steps)
+    elif callable(rate):
+        rate = jax.jit(jax.vmap(rate))(steps)
+    return np.broadcast_to(np.asarray(rate, float), steps.shape)
 
 
 def _batch_axis(ax: Axes, sizes: np.ndarray) -> None:

@@ -8,12 +8,15 @@ import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.colors import Normalize
 
 _SCALES = ("linear", "log", "symlog")
 _LOG_RATIO = 20  # Values that span a smaller ratio are easier to read on a linear scale.
 _MARGIN = 0.05
 _LARGEST = 1e100  # Matplotlib overflows on its way to the ticks of much more.
+_MOST_TICKS = 9
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 class Scale(NamedTuple):
@@ -57,27 +60,38 @@ class Scale(NamedTuple):
         return self.low - margin, self.high + margin
 
     def apply(self, ax: Axes, axis: str = "y") -> None:
-        from matplotlib import ticker
-
-        options = {"linthresh": self.threshold} if self.kind == "symlog" else {}
+        options = self._linear_part if self.kind == "symlog" else {}
         getattr(ax, f"set_{axis}scale")(self.kind, **options)
-        ax.set(**{f"{axis}lim": self.limits})
+        getattr(ax, f"set_{axis}lim")(self.limits)
         if self.kind == "linear":
             ax.ticklabel_format(axis=axis, useOffset=False)  # type: ignore[arg-type]
-        elif self.kind == "log" and (ratio := self.high / self.low) < 300:
-            # Powers of ten are too few here, and the labels between them would collide.
-            own = getattr(ax, f"{axis}axis")
+        self.tick(getattr(ax, f"{axis}axis"))
+
+    def tick(self, axis: Axis) -> None:
+        """Give a logarithmic axis a few ticks, all labelled. Ticks are most of a figure's cost."""
+        from matplotlib import rcParams, ticker
+
+        if self.kind == "linear":
+            return
+        axis.set_minor_locator(ticker.NullLocator())
+        if self.kind == "log" and (ratio := self.high / self.low) < 300:
+            # Powers of ten are too few here.
             between = ticker.LogLocator(subs=(1, 2, 5) if ratio < 50 else (1, 3))
-            own.set_major_locator(between if ratio > 8 else ticker.MaxNLocator(5))
-            own.set_major_formatter("{x:g}")
-            own.set_minor_formatter(ticker.NullFormatter())
+            axis.set_major_locator(between if ratio > 8 else ticker.MaxNLocator(5))
+            axis.set_major_formatter("{x:g}")
+            return
+        if self.kind == "symlog":
+            axis.get_major_locator().set_params(numticks=_MOST_TICKS)  # type: ignore[call-arg]
+        axis.set_major_formatter(_power_of_ten)
+        # Matplotlib's own font supplies the raised digits that another may lack.
+        axis.set_tick_params(labelfontfamily=[*rcParams["font.family"], "DejaVu Sans"])
 
     def norm(self) -> Normalize:
         """The same scale for colours."""
         from matplotlib import colors
 
         if self.kind == "symlog":
-            return colors.SymLogNorm(self.threshold, vmin=self.low, vmax=self.high)
+            return colors.SymLogNorm(vmin=self.low, vmax=self.high, **self._linear_part)
         return (colors.LogNorm if self.kind == "log" else colors.Normalize)(self.low, self.high)
 
     def tame(self, values: np.ndarray) -> np.ndarray:
@@ -100,7 +114,21 @@ class Scale(NamedTuple):
         share = np.divide(near, far, out=np.zeros(len(lines)), where=far != 0)
         return x[last] + share * (x[after] - x[last]), edge
 
+    @property
+    def _linear_part(self) -> dict[str, Any]:
+        """It widens with the range, to keep the label of zero clear of the next one."""
+        decades = np.log10(max(-self.low, self.high) / self.threshold)
+        return {"linthresh": self.threshold, "linscale": max(1, decades / 12)}
+
     def _height(self, values: np.ndarray) -> np.ndarray:
         if self.kind == "symlog":
             return np.arcsinh(values / self.threshold)
         return np.log(values) if self.kind == "log" else values
+
+
+def _power_of_ten(value: float, position: float) -> str:
+    """As plain text, which is laid out many times faster than Matplotlib's mathematics."""
+    digits, _, exponent = f"{abs(value):.3e}".partition("e")
+    if digits != "1.000":
+        return f"{value:g}"
+    return "−" * bool(value < 0) + "10" + str(int(exponent)).translate(_RAISED)

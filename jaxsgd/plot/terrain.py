@@ -16,7 +16,8 @@ from jaxsgd.training.settings import as_count
 from jaxsgd.training.train import Run
 
 _ROWS = 1024
-_CHUNK = 64  # Points evaluated at once, so that one program of bounded memory serves every call.
+_CHUNK = 4096  # The most points in a call, so that one program serves any number.
+_RING = 64
 _SETTING_OUT = 4  # The records of a diverged path that frame the figure if no other path does.
 _MARGIN = 0.15
 _REACH = 5  # The view grows by up to this many times its size to take in the optimum.
@@ -72,10 +73,13 @@ class Loss(NamedTuple):
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         flat = places.reshape(-1, 2)
-        chunks = np.pad(flat, ((0, -len(flat) % _CHUNK), (0, 0))).reshape(-1, _CHUNK, 2)
         fixed = self.point, self.batch, self.plane.origin, self.plane.basis
-        values = [np.asarray(call(_losses, chunk, *fixed), float) for chunk in chunks]
-        return np.concatenate(values)[: len(flat)].reshape(places.shape[:-1])
+        values = []
+        for chunk in np.split(flat, range(_CHUNK, len(flat), _CHUNK)):
+            padded = np.pad(chunk, ((0, _CHUNK - len(chunk)), (0, 0)))
+            losses = call(_losses, padded, np.int32(len(chunk)), *fixed)
+            values.append(np.asarray(losses, float)[: len(chunk)])
+        return np.concatenate(values).reshape(places.shape[:-1])
 
     def minimum(self, start: np.ndarray, size: float) -> np.ndarray | None:
         """The local minimum downhill from `start`, or `None` if the loss just keeps falling."""
@@ -86,12 +90,12 @@ class Loss(NamedTuple):
             value, slope = call(_loss_and_slope, place, *fixed)
             return float(value), np.asarray(slope, float)
 
-        angles = np.linspace(0, 2 * np.pi, _CHUNK, endpoint=False)
+        angles = np.linspace(0, 2 * np.pi, _RING, endpoint=False)
         ring = size / 20 * np.c_[np.cos(angles), np.sin(angles)]
         bounds = start[:, None] + 1e3 * size * np.array([-1, 1])
         tight = {"ftol": 0, "gtol": 1e-12, "maxfun": 500}
         with np.errstate(all="ignore"):
-            start = start + ring[_CHUNK // 7] / 100  # Off any saddle that the run is stuck on.
+            start = start + ring[_RING // 7] / 100  # Off any saddle that the run is stuck on.
             found = optimize.minimize(evaluate, start, jac=True, bounds=bounds, options=tight)
             if not (self(found.x + ring) > found.fun).all():
                 return None
@@ -197,8 +201,13 @@ def _loss(
     return point.problem.objective(params, point.state, batch, point.key)[0]
 
 
-def _losses(places: jax.Array, *fixed: PyTree) -> jax.Array:
-    return jax.lax.map(lambda place: _loss(place, *fixed), places)
+def _losses(places: jax.Array, count: jax.Array, *fixed: PyTree) -> jax.Array:
+    """The loss at the first `count` places, one at a time to bound the memory."""
+
+    def fill(index: jax.Array, losses: jax.Array) -> jax.Array:
+        return losses.at[index].set(_loss(places[index], *fixed).astype(losses.dtype))
+
+    return jax.lax.fori_loop(np.int32(0), count, fill, jnp.zeros(len(places)))
 
 
 def _loss_and_slope(place: jax.Array, *fixed: PyTree) -> tuple[jax.Array, jax.Array]:

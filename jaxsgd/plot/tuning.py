@@ -188,6 +188,7 @@ def heatmap(
     entries: canvas.Legend = []
     if sound.any():
         bar = ax.figure.colorbar(mesh, ax=ax)
+        colors.tick(bar.long_axis)
         bar.set_label(canvas.wrap(_score_name(metric, at), 50), parse_math=False)
         row, column = np.unravel_index(np.nanargmin(sign * cells), cells.shape)
         (star,) = ax.plot(across.places[column], up.places[row], **canvas.STAR)
@@ -236,7 +237,7 @@ def comparison(compared: Comparison, *, gaps: bool = False, ax: Axes | None = No
         seen += [mean, low, high, *seeds]
     Scale.of(seen, "linear" if gaps else None).apply(ax, "x")
     if ax.get_xscale() == "linear":
-        ax.locator_params(axis="x", nbins=5)
+        ax.locator_params(axis="x", nbins=5, min_n_ticks=3)
     if gaps:
         ax.axvline(0, color=BLACK, linewidth=0.8, zorder=1)
     ax.set_yticks(range(len(entries)), names, parse_math=False)

@@ -28,6 +28,27 @@ def test_a_diverged_path_ends_at_the_edge_and_does_not_move_it(bowl, runs, line,
     assert legend(contours(bowl, runs["_wild $1$"]))[0] == "run diverged"
 
 
+@pytest.mark.parametrize("panels", [1, 2])
+def test_contour_labels_are_distinct_and_clear_of_paths_and_legend(panels):
+    problem = sg.Problem(
+        lambda key: jnp.array([1.0, 0.5]), lambda p, _: (p[0] ** 2 - 4) ** 2 / 8 + p[1] ** 2 - 300
+    )
+    walks = {str(rate): walk(problem, rate, 30) for rate in (0.05, 0.45, 3.0)}
+    figure = plt.figure(figsize=(11, 4.6), layout="constrained")
+    ax = contours(problem, walks, ax=figure.add_subplot(1, panels, 1))
+    figure.canvas.draw()
+    assert len({text.get_text() for text in ax.texts}) == len(ax.texts) >= 4
+    for box in (text.get_window_extent() for text in ax.texts):
+        assert not box.overlaps(ax.get_legend().get_window_extent())
+        for path in (ax.transData.transform_path(x.get_path()) for x in ax.lines):
+            assert not path.intersects_bbox(box, filled=False)
+
+
+def test_a_grid_larger_than_one_call_is_evaluated_everywhere(bowl, runs):
+    terrain = Terrain.of(bowl, runs, "train_loss", 70)
+    assert_allclose(terrain.heights, terrain.grid**2 @ [0.5, 5], rtol=1e-5)
+
+
 def test_paths_lie_on_the_surface(bowl, runs, result, line):
     x, y, z = line(surface(bowl, runs), "sgd")
     assert_allclose(z, (x**2 + 10 * y**2) / 2, rtol=1e-5)

@@ -9,6 +9,11 @@ from numpy.testing import assert_allclose
 import jaxsgd as sg
 
 
+def test_schedules_that_wrap_optaxs(line):
+    rate = sg.schedules.warmup(optax.linear_schedule(1.0, 0.0, 4), 2)
+    assert_allclose(line(sg.plot.schedules({"rate": rate}, 4), "rate")[1], [0, 0.5, 1, 0.75])
+
+
 def test_schedules_ours_optaxs_and_a_number(line, legend):
     rates = {
         "_ours $r$": sg.schedules.exponential(1.0, factor=0.5),
