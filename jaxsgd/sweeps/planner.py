@@ -64,18 +64,22 @@ class Plan:
 
     @property
     def runs(self) -> int:
+        """Configurations times seeds."""
         return len(self.seeds) * sum(len(group.points.indices) for group in self.groups)
 
     @property
     def compilations(self) -> int:
+        """The number of training loops to compile: one for each group."""
         return len(self.groups)
 
     @property
     def tiles(self) -> int:
+        """The number of tiles, before any is pruned."""
         return sum(g.tile.needed(len(self.seeds), len(g.points.indices)) for g in self.groups)
 
     @property
     def engine(self) -> str:
+        """The engine, or both if the groups differ."""
         return " and ".join(sorted({group.engine.name for group in self.groups}))
 
     def __repr__(self) -> str:

@@ -76,6 +76,7 @@ class Space:
 
     @property
     def name(self) -> str:
+        """The factory's name, which a space has in a result unless it is given another."""
         name = getattr(getattr(self.factory, "func", self.factory), "__name__", "")
         return name if name.isidentifier() else "optimizer"
 

@@ -33,7 +33,6 @@ class Run:
     Attributes:
         params: The final parameters: the ones that the last record evaluated.
         state: The model's final state, or `None`.
-        opt_state: The optimizer's final state.
         diverged: Whether the run ended with a loss that has blown up, or with NaN or infinity.
         history: `step`, `train_loss`, and each metric and probe, with one row for each record.
         best: With `keep_best`, the `params`, `state`, `step` and `value` of the best record.
@@ -53,6 +52,7 @@ class Run:
 
     @property
     def opt_state(self) -> optax.OptState:
+        """The optimizer's final state."""
         return self.carry.opt_state
 
     def __repr__(self) -> str:
