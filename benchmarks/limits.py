@@ -39,7 +39,7 @@ def store() -> None:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             work.sweep(store=folder)
 
-    times = timing.race({"plain": work.sweep, "stored": stored}, rounds=3)
+    times = timing.race({"plain": work.sweep, "stored": stored}, rounds=2)
     timing.print_header("Sweep", "With a store", "Ratio")
     timing.print_row(
         [

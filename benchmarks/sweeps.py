@@ -84,7 +84,7 @@ def in_process(name: str, label: str, scale: int) -> None:
     share = work.seeds * len(work.rates) / (whole.seeds * len(whole.rates))
     jax.devices()
     contestant = prepare(label, work)
-    calls = 4 if label in OTHERS else 1
+    calls = 3 if label in OTHERS else 1
     print(json.dumps([timing.timed(contestant)[0] / share for _ in range(calls)]))
 
 

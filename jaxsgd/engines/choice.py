@@ -1,15 +1,27 @@
 """Choose the engine for a group of runs."""
 
+import functools
+from typing import NamedTuple
+
 import jax
 
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
-from jaxsgd.engines.interface import Engine, Stage, grid_pace
+from jaxsgd.engines.interface import Engine, Stage, Tile, grid_pace
 from jaxsgd.engines.xla import XlaEngine
 
 ENGINES = ("auto", "xla", "lanes")
 # Lanes multiply the working set by their number. Past this, no cache holds it.
 _LANE_BYTES = 2**20
+# A group that takes longer gets XLA's full optimization, and so does a convolution, which needs it.
+_LONG_SECONDS = 5.0
+_NEGLIGIBLE = 0.01  # Of a run's work.
+
+
+class Choice(NamedTuple):
+    engine: Engine
+    reason: str
+    tile: Tile
 
 
 def local_devices() -> list[jax.Device]:
@@ -18,25 +30,34 @@ def local_devices() -> list[jax.Device]:
     return [default] if isinstance(default, jax.Device) else jax.local_devices(backend=default)
 
 
-def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> tuple[Engine, str]:
-    """Return the engine that `name` asks for, and the reason for it. `stage` is the hot one."""
+def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> Choice:
+    """Return the engine that `name` asks for, why, and its tile. `stage` is the hot one."""
     devices = local_devices()
-    xla = XlaEngine(devices, one_core=seeds * configs >= hardware.cores())
+    build = functools.partial(
+        XlaEngine,
+        devices,
+        one_core=seeds * configs >= hardware.cores(),
+        negligible=_NEGLIGIBLE * cost.steps * cost.work.elements,
+    )
+    xla = build()
+    xla_tile = xla.tile(cost, seeds, configs)
+    rival = grid_pace(xla, cost, xla_tile, seeds, configs)
+    if cost.work.convolves or rival * cost.steps > _LONG_SECONDS:
+        xla = build(level=3)
     if name == "xla":
-        return xla, "requested"
+        return Choice(xla, "requested", xla_tile)
     if name == "auto" and devices[0].platform != "cpu":
-        return xla, f"the device is a {devices[0].platform.upper()}"
+        return Choice(xla, f"the device is a {devices[0].platform.upper()}", xla_tile)
     if name == "auto" and cost.live_bytes > _LANE_BYTES:
-        return xla, "the model is too large for lanes to stay in the cache"
+        return Choice(xla, "the model is too large for lanes to stay in the cache", xla_tile)
 
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
     from jaxsgd.engines.lanes.graph import Unsupported
 
     lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
     tile = lanes.tile(cost, seeds, configs)
-    rival = grid_pace(xla, cost, xla.tile(cost, seeds, configs), seeds, configs)
     if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
-        return xla, "too few runs of this size to fill the lanes"
+        return Choice(xla, "too few runs of this size to fill the lanes", xla_tile)
     try:
         translate(stage, tile)
     except Unsupported as error:
@@ -44,5 +65,7 @@ def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> tup
             raise ValueError(
                 f'the lane engine does not support {error}. Use engine="auto" or "xla".'
             ) from None
-        return xla, f"lanes do not support {error}"
-    return lanes, "requested" if name == "lanes" else "supported, and expected to be faster"
+        return Choice(xla, f"lanes do not support {error}", xla_tile)
+    return Choice(
+        lanes, "requested" if name == "lanes" else "supported, and expected to be faster", tile
+    )

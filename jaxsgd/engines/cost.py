@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+_OPERATIONS = {"random_bits": 100}  # For each element, where it is far more than one.
+
 
 class Work(NamedTuple):
-    """Multiply-adds in matrix products, elements made by everything else, and the largest array."""
+    """Multiply-adds in products, elements made otherwise, and the largest array's bytes."""
 
     products: float = 0.0
     elements: float = 0.0
     largest: int = 0
+    convolves: bool = False
 
     def seconds(self, products_per_second: float, elements_per_second: float) -> float:
         return self.products / products_per_second + self.elements / elements_per_second
@@ -42,7 +45,7 @@ class Cost(NamedTuple):
 
 def count_work(jaxpr: Jaxpr) -> Work:
     """Add up the equations, taking a loop of unknown length to run once."""
-    products, elements, largest = 0.0, 0.0, 0
+    products, elements, largest, convolves = 0.0, 0.0, 0, False
     for equation in jaxpr.eqns:
         inner = [count_work(sub) for sub in subjaxprs(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
@@ -50,12 +53,15 @@ def count_work(jaxpr: Jaxpr) -> Work:
         elements += repeats * sum(work.elements for work in inner)
         outputs = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
         largest = max(largest, *map(nbytes, outputs), *(work.largest for work in inner), 0)
+        convolves |= equation.primitive.name == "conv_general_dilated" or any(
+            x.convolves for x in inner
+        )
         size = sum(math.prod(aval.shape) for aval in outputs)
         if depth := _depth(equation):
             products += size * depth
         elif not inner:
-            elements += size
-    return Work(products, elements, largest)
+            elements += size * _OPERATIONS.get(equation.primitive.name, 1)
+    return Work(products, elements, largest, convolves)
 
 
 def subjaxprs(params: dict[str, Any]) -> Iterator[Jaxpr]:

@@ -44,12 +44,14 @@ class Stage:
     """A function of one run, from plain arrays to plain arrays.
 
     Attributes:
+        once: Whether it runs once for a tile, and not in every segment.
         compiled: Whatever engines have made of it, under keys of their own.
     """
 
     jaxpr: ClosedJaxpr
     inputs: tuple[Axes, ...]
     outputs: tuple[Axes, ...]
+    once: bool
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 

@@ -7,11 +7,10 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxsgd.engines import hardware
-from jaxsgd.engines.cost import Cost
+from jaxsgd.engines.cost import Cost, count_work
 from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
 
-# Level 1 compiles a training step up to twice as fast as the default, and it runs no slower.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # XLA spreads a small loop over cores badly, so tiles that have a core each keep to it.
 _ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,
@@ -26,13 +25,28 @@ _MAX_FEED_BYTES = 2**25
 
 
 class XlaEngine:
-    """Runs anything that JAX can, on any backend."""
+    """Runs anything that JAX can, on any backend.
+
+    Args:
+        one_core: Whether each tile keeps to one core.
+        level: LLVM's optimization level on a CPU. 1 compiles up to twice as fast as 3, and dense
+            layers run no slower for it.
+        negligible: A stage that runs once and makes fewer elements than this is not optimized.
+    """
 
     name = "xla"
 
-    def __init__(self, devices: list[jax.Device], *, one_core: bool = True) -> None:
+    def __init__(
+        self,
+        devices: list[jax.Device],
+        *,
+        one_core: bool = True,
+        level: int = 1,
+        negligible: float = 0,
+    ) -> None:
         self._on_cpu = devices[0].platform == "cpu"
-        self._options = (_CPU_OPTIONS | (_ONE_CORE if one_core else {})) if self._on_cpu else {}
+        self._options = _CPU_OPTIONS | (_ONE_CORE if one_core else {})
+        self._level, self._negligible = level, negligible
         threads = max(len(devices), hardware.cores()) if self._on_cpu else len(devices)
         self.workers = [devices[index % len(devices)] for index in range(threads)]
 
@@ -51,11 +65,17 @@ class XlaEngine:
         return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
-        key = self.name, tile[:2], device, len(self._options)
+        key = self.name, tile[:2], device, self._level, *self._options
         if key not in stage.compiled:
+            minor = stage.once and count_work(stage.jaxpr.jaxpr).elements < self._negligible
+            options = self._options | {
+                "xla_backend_optimization_level": 0 if minor else self._level
+            }
             sharding = jax.device_put(0, device).sharding
             function = jax.jit(
-                over_tile(stage, tile), out_shardings=sharding, compiler_options=self._options
+                over_tile(stage, tile),
+                out_shardings=sharding,
+                compiler_options=options if self._on_cpu else None,
             )
             stage.compiled[key] = function.lower(*tile_shapes(stage, tile, sharding)).compile()
         return stage.compiled[key]

@@ -97,7 +97,9 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
     if not entries:
         return
     figure = ax.get_figure(root=True)
-    alone = figure is not None and len(figure.axes) == 1 and figure.get_layout_engine()
+    spec = ax.get_subplotspec()
+    whole = spec is not None and spec.get_geometry()[:2] == (1, 1)
+    alone = whole and figure is not None and len(figure.axes) == 1 and figure.get_layout_engine()
     owner: Any = ax
     place: dict[str, Any] = {"loc": "best", "framealpha": 0.85, "edgecolor": "none"}
     if alone:

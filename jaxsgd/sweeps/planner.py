@@ -129,9 +129,9 @@ def make_plan(
             for points, program in tracer.programs(space, whole):
                 _check_program(program, points, halving)
                 grid = program.cost, seed_count, len(points.indices)
-                chosen, reason = choose(engine, program.advance(), *grid)
+                chosen = choose(engine, program.advance(), *grid)
                 points = points._replace(indices=points.indices + offset)
-                groups.append(Group(name, points, program, chosen, reason, chosen.tile(*grid)))
+                groups.append(Group(name, points, program, *chosen))
         offset += space.size
     memory = sum(kept(group.program, len(group.points.indices)) for group in groups)
     memory += max(map(_in_flight, groups))

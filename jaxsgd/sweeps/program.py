@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsgd.engines.cost import Cost, Work, count_work
+from jaxsgd.engines.cost import Cost, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
 from jaxsgd.sweeps.digests import digest
 from jaxsgd.sweeps.layout import Layout
@@ -109,6 +109,7 @@ class Program:
                 self._trace(segment, self.carry, Layout.of(rows), Layout.of(blank)),
                 [self.carry_axes, BY_SEED, SHARED],
                 [self.carry_axes, BY_RUN],
+                once=False,
             )
         return self._advance[legs]
 
@@ -127,8 +128,10 @@ class Program:
     def _model(self, seed: Any, floats: dict[str, Any], problem: Problem) -> tuple[Any]:
         return (self._bind(problem, floats).initialize(stream_key(seed, Stream.INIT)),)
 
-    def _stage(self, traced: Traced, inputs: list[Any], outputs: list[Any]) -> Stage:
-        return traced.stage([BY_SEED, BY_CONFIG, SHARED, *inputs], outputs)
+    def _stage(
+        self, traced: Traced, inputs: list[Any], outputs: list[Any], *, once: bool = True
+    ) -> Stage:
+        return traced.stage([BY_SEED, BY_CONFIG, SHARED, *inputs], outputs, once=once)
 
     def _order(self) -> Stage:
         sampler = self.recipe.settings.sampler
@@ -138,7 +141,7 @@ class Program:
             self._given[0],
             Layout.of(sampler.cursor(0)),
         )
-        return traced.stage([BY_SEED, SHARED], [BY_SEED])
+        return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
 
     def _outcome(self, trial: Trial, carry: Carry) -> tuple[dict[str, Any]]:
         end = outcome(trial, carry)
@@ -211,7 +214,7 @@ class Program:
         scratch = 4 * loss.elements / max(1, self._microbatches())
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_legs * self.record.nbytes
         return Cost(
-            work=Work(products, elements, loss.largest),
+            work=loss._replace(products=products, elements=elements),
             steps=self.recipe.steps,
             itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,

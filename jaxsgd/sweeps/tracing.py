@@ -19,11 +19,15 @@ class Traced(NamedTuple):
     results: tuple[Layout, ...]
 
     def stage(
-        self, inputs: Sequence[Axes | list[Axes]], outputs: Sequence[Axes | list[Axes]]
+        self,
+        inputs: Sequence[Axes | list[Axes]],
+        outputs: Sequence[Axes | list[Axes]],
+        *,
+        once: bool,
     ) -> Stage:
         """Attach the tile's axes: one `Axes` for a whole tree, or a list with one for each leaf."""
         return Stage(
-            self.jaxpr, _per_leaf(inputs, self.arguments), _per_leaf(outputs, self.results)
+            self.jaxpr, _per_leaf(inputs, self.arguments), _per_leaf(outputs, self.results), once
         )
 
 

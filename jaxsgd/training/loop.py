@@ -35,8 +35,8 @@ def advance(
         unroll: The steps in one iteration of a loop of `EqualLegs`. Their batches are gathered
             together, ahead of them.
         remat: Recompute each step in reverse mode, instead of keeping its intermediates.
-        turned: Carry small, tall matrices transposed. Under `vmap`, XLA makes their gradients that way,
-            and it vectorizes an update along the last axis only.
+        turned: Carry small, tall matrices transposed. Under `vmap`, XLA makes their gradients
+            that way, and it vectorizes an update along the last axis only.
     """
     start, template = carry.step, (carry.params, carry.opt_state)
 

@@ -80,20 +80,19 @@ class Sampler(NamedTuple):
             if self.mode == "replacement":  # Each draw has a shuffle of its own.
                 key = _mix(key + _mix(index))
             rounds = self.rows.bit_length() + _SPARE_ROUNDS
-            _, index = lax.fori_loop(0, rounds, functools.partial(_swap, rows), (key, index))
+            index = lax.fori_loop(
+                np.uint32(0), np.uint32(rounds), functools.partial(_swap, rows, key), index
+            )
         return index[:count].astype(jnp.int32).reshape(steps, self.batch_size)
 
 
-def _swap(
-    rows: np.uint32, _: jax.Array, state: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+def _swap(rows: np.uint32, key: jax.Array, round: jax.Array, index: jax.Array) -> jax.Array:
     """One round: reflect the rows about a random pivot, and let each pair flip one coin."""
-    key, index = state
-    noise = _mix(key)
+    noise = _mix(key + round * _GOLDEN)
     pivot = lax.rem(noise, rows)
     partner = lax.min(pivot - index, pivot - index + rows)  # The difference wraps when negative.
     heads = _mix(lax.max(index, partner) ^ noise) >= np.uint32(2**31)
-    return key + _GOLDEN, lax.select(heads, partner, index)
+    return lax.select(heads, partner, index)
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxsgd.engines.lanes.expr import Expr, apply, call, const, select
 
 # ln 2 in two parts. The first is short, so its product with any exponent is exact.
 _LN2 = {4: (0.693359375, -2.1219444005469058e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+_EXP_RANGE = {4: (-87.33654, 88.72283), 8: (-708.3964185322641, 709.782712893384)}
 _TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041F  # The first 196 bits.
 
 
@@ -66,9 +67,8 @@ def _exp_series(r: Expr) -> Expr:
     return _estrin(r, [1 / math.factorial(n) for n in range(2, 8 if _single(r) else 14)])
 
 
-def _split_ln2(x: Expr, low: float) -> tuple[Expr, Expr]:
-    """`k` and a small `r` with `x = k ln(2) + r`, once `x` is cut off where `exp` saturates."""
-    x = _clip(x, low, 89 if _single(x) else 710)
+def _split_ln2(x: Expr) -> tuple[Expr, Expr]:
+    """`k` and a small `r` with `x = k ln(2) + r`, for an `x` at which `exp` does not saturate."""
     n, k = _nearest(x * math.log2(math.e))
     head, tail = _LN2[x.dtype.itemsize]
     return k, x - n * head - n * tail
@@ -76,9 +76,12 @@ def _split_ln2(x: Expr, low: float) -> tuple[Expr, Expr]:
 
 def exp(x: Expr, correction: Expr | float = 0.0) -> Expr:
     """`exp(x + correction)`, for a correction too small to add to `x` without loss."""
-    k, r = _split_ln2(x, -89 if _single(x) else -710)
+    info, (k, r) = np.finfo(x.dtype), _split_ln2(x)
     r = r + correction
-    return _scale((_exp_series(r) * r + 1) * r + 1, k)
+    # Adding to the exponent's bits is right wherever the result is a normal number.
+    result = (bits((_exp_series(r) * r + 1) * r + 1) + (k << info.nmant)).view(x.dtype)
+    low, high = _EXP_RANGE[x.dtype.itemsize]
+    return select((x >= low) & (x <= high), result, select(x < 0, 0, x + np.inf))
 
 
 def exp2(x: Expr) -> Expr:
@@ -90,7 +93,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    k, r = _split_ln2(x, -40)
+    k, r = _split_ln2(_clip(x, -40, 89 if _single(x) else 710))
     half = _two_to(k - 1, x.dtype)
     result = (half * (_exp_series(r) * (r * r) + r) + (half - 0.5)) * 2
     return select(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
