@@ -3,6 +3,7 @@
 All search one space for the digits MLP by validation loss. Times include no compilation.
 """
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from benchmarks import timing, workloads
 
 CONFIGS, SEEDS, EPOCHS, BATCH_SIZE, TRAIN_ROWS = 256, 4, 32, 32, 1440
 RANGES = {"learning_rate": (1e-4, 1.0), "weight_decay": (1e-4, 1.0), "eps": (1e-9, 1e-2)}
-OPTUNA_STUDIES, OPTUNA_TRIALS = 5, 4 * CONFIGS
+OPTUNA_STUDIES, OPTUNA_TRIALS = 15, 4 * CONFIGS
 
 
 def hand_written_epoch(problem: sg.Problem) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -75,27 +76,40 @@ def main() -> None:
     problem = sg.Problem(*workloads.network(64, 64, 10), train, {"val": val})
     space = sg.sample(sg.adamw, CONFIGS, **{n: sg.log_uniform(*ends) for n, ends in RANGES.items()})
     options = {"seeds": SEEDS, "epochs": EPOCHS, "batch_size": BATCH_SIZE, "progress": False}
+    rules = {"full sweep": None} | {
+        f"halving, {n} rungs": sg.Halving("val_loss", rungs=n) for n in (2, 3)
+    }
     sweeps = {
-        "full sweep": lambda: sg.sweep(problem, space, **options),
-        "halving": lambda: sg.sweep(problem, space, halving=sg.Halving("val_loss"), **options),
+        name: functools.partial(sg.sweep, problem, space, halving=rule, **options)
+        for name, rule in rules.items()
     }
     results = {name: run() for name, run in sweeps.items()}
     times = timing.race(sweeps, rounds=3)
-    timing.print_header(
-        "Search", "Best validation loss", "Deviation over seeds", "Time", "To halving"
-    )
-    for name, result in results.items():
-        scores = result.scores("val_loss").sel(config=result.best("val_loss").config).values
-        cells = f"{scores.mean():.4f}", f"{scores.std(ddof=1):.4f}", timing.show_time(times[name])
-        timing.print_row([name, *cells, timing.ratio(times[name], times["halving"])])
-
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    target, functions = results["halving"].best("val_loss").score, hand_written_epoch(problem)
+    functions = hand_written_epoch(problem)
     optuna_seconds(problem, functions, np.inf, seed=0)  # Compiles.
-    waits = [optuna_seconds(problem, functions, target, seed) for seed in range(OPTUNA_STUDIES)]
-    spread = f"{timing.show_time(waits)} ({', '.join(f'{wait:.1f}' for wait in sorted(waits))})"
-    slower = statistics.median(waits) / statistics.median(times["halving"])
-    timing.print_row(["Optuna, until as good", f"{target:.4f}", "", spread, slower])
+
+    @functools.cache
+    def optuna_waits(target: float) -> list[float]:
+        return [optuna_seconds(problem, functions, target, seed) for seed in range(OPTUNA_STUDIES)]
+
+    names = "Best validation loss", "Deviation over seeds", "Time", "Speed-up"
+    timing.print_header("Search", *names, "Optuna until as good", "Speed-up")
+    for name, result in results.items():
+        best = result.best("val_loss")
+        deviation = result.scores("val_loss").sel(config=best.config).values.std(ddof=1)
+        waits = optuna_waits(round(best.score, 6))
+        timing.print_row(
+            [
+                name,
+                f"{best.score:.4f}",
+                f"{deviation:.4f}",
+                timing.show_time(times[name]),
+                timing.ratio(times["full sweep"], times[name]),
+                f"{timing.show_time(waits)} ({min(waits):.1f} to {max(waits):.1f})",
+                statistics.median(waits) / statistics.median(times[name]),
+            ]
+        )
 
 
 if __name__ == "__main__":

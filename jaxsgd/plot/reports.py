@@ -62,7 +62,7 @@ def range_test(report: RangeTest, *, ax: Axes | None = None) -> Axes:
     ]
     marks = {
         "suggested": (report.suggestion, GREEN, "--"),
-        "lowest loss": (report.turning_rate, GREY, ":"),
+        "rate of the lowest loss": (report.turning_rate, GREY, ":"),
     }
     for name, (rate, color, dashes) in marks.items():
         if np.isfinite(rate):
