@@ -39,7 +39,7 @@ def store() -> None:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             work.sweep(store=folder)
 
-    times = timing.race({"plain": work.sweep, "stored": stored}, rounds=2)
+    times = timing.race({"plain": work.sweep, "stored": stored}, rounds=1)
     timing.print_header("Sweep", "With a store", "Ratio")
     timing.print_row(
         [
@@ -134,10 +134,10 @@ def kills() -> None:
 
 def ctrl_c() -> None:
     """The time from Ctrl-C until the process has saved its work and ended."""
-    timing.print_header("Engine", "Slowest of 5 exits")
+    timing.print_header("Engine", "Slowest of 3 exits")
     for engine in ("lanes", "xla"):
         waits = []
-        for _ in range(5):
+        for _ in range(3):
             with (
                 tempfile.TemporaryDirectory() as name,
                 start_stored_sweep(pathlib.Path(name), engine, 5000) as process,
@@ -158,6 +158,7 @@ def main() -> None:
         case ["scalar", runs, steps]:
             scalar_runs(int(runs), int(steps))
         case [kind, folder, engine, epochs]:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
             if kind == "hurried":  # Save ten times a second, so that 20 kills take little time.
                 tiles._SEGMENT_SECONDS = tiles._CHECKPOINT_SECONDS = writer._FLUSH_SECONDS = 0.1
                 tiles._CHECKPOINT_BYTES_PER_SECOND = writer._WRITING_SHARE = float("inf")

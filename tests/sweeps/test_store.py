@@ -22,6 +22,14 @@ OPTIONS = {"steps": 40, "batch_size": 5, "record_every": 8}
 SPACE = sg.grid(sg.adam, learning_rate=[0.01, 0.1])
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def ran(monkeypatch):
     """The tasks that sweeps have run."""
