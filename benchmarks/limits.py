@@ -65,7 +65,7 @@ def scalar_runs(runs: int, steps: int) -> None:
 def scaling() -> None:
     """Time and peak memory of the whole process, against runs and steps."""
     timing.print_header("Scalar model, 10 records", "Cold", "Warm", "Peak memory")
-    for runs, steps in ((10**5, 1000), (10**6, 1000), (10**5, 10_000), (10**5, 100_000)):
+    for runs, steps in ((10**5, 1000), (10**6, 1000), (10**5, 10_000)):
         *times, peak = timing.in_new_process("limits", "--child", "scalar", runs, steps)
         timing.print_row(
             [

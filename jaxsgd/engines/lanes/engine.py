@@ -45,7 +45,7 @@ class LaneEngine:
         register, working_set = host.vector_bytes(), tile.lanes * cost.live_bytes
         size = max(tile.lanes * cost.itemsize, register)
         seconds = cost.work.seconds(*tuning.SPEED) * size / tuning.SPEED_BYTES
-        if tile.configs % tile.lanes and tile.seeds > 1 and cost.batch_bytes:
+        if _mixes_seeds(tile) and cost.batch_bytes:
             gather = tuning.GATHER_LATENCY + cost.batch_bytes / tuning.GATHER_SPEED
             seconds = seconds * tuning.MIXED_SEEDS + tile.lanes * gather
         if working_set > (tuning.L1_BYTES if size > register else 2 * hardware.cache_bytes()):
@@ -98,13 +98,17 @@ def translate(stage: Stage, tile: Tile) -> Program:
     return known
 
 
+def _mixes_seeds(tile: Tile) -> bool:
+    return tile.seeds > 1 and tile.configs % tile.lanes > 0
+
+
 class _Blocks:
     """Where the runs of a tile go among the blocks and lanes of a kernel."""
 
     def __init__(self, stage: Stage, tile: Tile) -> None:
         # A stage that depends on the seed alone takes a block for each, and leaves the lanes idle.
         self._by_seed = not any(axes.config for axes in stage.outputs)
-        self._mixed = not self._by_seed and tile.configs % tile.lanes > 0
+        self._mixed = not self._by_seed and _mixes_seeds(tile)
         self._tile, self._runs = tile, tile.seeds * tile.configs
         places = np.minimum(np.arange(-self._runs % tile.lanes + self._runs), self._runs - 1)
         self._places = places.reshape(-1, tile.lanes)
@@ -127,7 +131,8 @@ class _Blocks:
             return array[self._places % tile.configs]
         if self._mixed:
             return array[self._places // tile.configs]
-        return array if tile.configs == tile.lanes else array[self._places[:, 0] // tile.configs]
+        needs_no_copy = tile.seeds == 1 or tile.configs == tile.lanes
+        return array if needs_no_copy else array[self._places[:, 0] // tile.configs]
 
     def gather(self, array: np.ndarray, axes: Axes) -> np.ndarray:
         own, tile = array.shape[2:], self._tile
