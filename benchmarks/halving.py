@@ -19,7 +19,7 @@ from benchmarks import timing, workloads
 
 CONFIGS, SEEDS, EPOCHS, BATCH_SIZE, TRAIN_ROWS = 256, 4, 32, 32, 1440
 RANGES = {"learning_rate": (1e-4, 1.0), "weight_decay": (1e-4, 1.0), "eps": (1e-9, 1e-2)}
-OPTUNA_STUDIES, OPTUNA_TRIALS = 15, 4 * CONFIGS
+OPTUNA_STUDIES, OPTUNA_TRIALS = 5, 4 * CONFIGS
 
 
 def hand_written_epoch(problem: sg.Problem) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -98,7 +98,7 @@ def main() -> None:
     for name, result in results.items():
         best = result.best("val_loss")
         deviation = result.scores("val_loss").sel(config=best.config).values.std(ddof=1)
-        waits = optuna_waits(round(best.score, 6))
+        waits = optuna_waits(best.score)
         timing.print_row(
             [
                 name,
