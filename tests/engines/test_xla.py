@@ -30,7 +30,7 @@ def test_the_accelerator_plan_gives_the_same_result(logistic, monkeypatch):
         monkeypatch.setattr(module, "has_equal_legs", lambda device: True)
     monkeypatch.setattr(program, "_UNROLL_FROM", 0)
     history = sg.sweep(logistic, SPACE, **options).history
-    np.testing.assert_allclose(history.to_array(), expected.to_array(), rtol=1e-5)
+    np.testing.assert_allclose(history.to_dataarray(), expected.to_dataarray(), rtol=1e-5)
 
 
 def test_an_accelerator_tile_fits_in_the_free_memory(logistic):

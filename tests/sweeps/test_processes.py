@@ -45,7 +45,9 @@ def alone(**more):
 
 def assert_close(result, expected):
     assert result.status.identical(expected.status)
-    np.testing.assert_allclose(result.history.to_array(), expected.history.to_array(), rtol=1e-4)
+    np.testing.assert_allclose(
+        result.history.to_dataarray(), expected.history.to_dataarray(), rtol=1e-4
+    )
 
 
 def test_a_sweep_that_is_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine):
