@@ -24,8 +24,8 @@ from jaxsgd.sweeps.store.files import StoreError
 from jaxsgd.sweeps.sweep import Interrupted, load, plan, sweep
 from jaxsgd.training import probes
 from jaxsgd.training.monitors import Stop
+from jaxsgd.training.optimizer import with_eval_params
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.records import with_eval_params
 from jaxsgd.training.train import OutOfData, Run, resume, train
 
 __all__ = [

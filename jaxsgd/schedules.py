@@ -20,6 +20,8 @@ from jaxsgd.optimizers.hyperparameters import (
     NonNegative,
     Positive,
     Record,
+    Steps,
+    StepsOrZero,
     non_negative,
     positive,
 )
@@ -143,7 +145,7 @@ class step_decay(Schedule):
     """
 
     peak: NonNegative
-    period: Positive
+    period: Steps
     factor: Factor = 0.1
 
     def _rate(self, t: jax.Array) -> jax.Array:
@@ -162,7 +164,7 @@ class exponential(Schedule):
 
     peak: NonNegative
     factor: Factor = 0.95
-    period: Positive = 1
+    period: Steps = 1
 
     def _rate(self, t: jax.Array) -> jax.Array:
         return self.peak * self.factor ** (t / self.period)
@@ -179,7 +181,7 @@ class cosine(Schedule):
     """
 
     peak: NonNegative
-    total_steps: Positive
+    total_steps: Steps
     floor: NonNegative = 0.0
 
     def _rate(self, t: jax.Array) -> jax.Array:
@@ -199,8 +201,8 @@ class warmup_cosine(Schedule):
     """
 
     peak: NonNegative
-    warmup_steps: NonNegative
-    total_steps: Positive
+    warmup_steps: StepsOrZero
+    total_steps: Steps
     floor: NonNegative = 0.0
     start: NonNegative = 0.0
 
@@ -226,7 +228,7 @@ class warm_restarts(Schedule):
     """
 
     peak: NonNegative
-    period: Positive
+    period: Steps
     growth: Growth = 1
     floor: NonNegative = 0.0
 
@@ -251,7 +253,7 @@ class cyclical(Schedule):
     """
 
     peak: NonNegative
-    period: Positive
+    period: Steps
     floor: NonNegative = 0.0
 
     def _rate(self, t: jax.Array) -> jax.Array:
@@ -270,7 +272,7 @@ class warmup(Schedule):
     """
 
     schedule: Rate
-    warmup_steps: NonNegative
+    warmup_steps: StepsOrZero
     start: NonNegative = 0.0
 
     def __call__(self, step: ArrayLike) -> jax.Array:

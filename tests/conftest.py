@@ -36,7 +36,7 @@ def _init(key):
     return {"w": jax.random.normal(key, (3,)), "b": jnp.zeros(())}
 
 
-def _loss(params, batch, l2=0.0):
+def _loss(params, batch, l2=0.0, training=True):
     x, y = batch
     data_term = optax.sigmoid_binary_cross_entropy(x @ params["w"] + params["b"], y).mean()
     return data_term + l2 * jnp.sum(params["w"] ** 2)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.sweeps.result import Result
+from jaxsgd.sweeps.scores import shared_seeds
 
 _RESAMPLES = 200
 _REACH = 100.0  # The knee is sought this far beyond the sizes tried, on either side.
@@ -107,13 +108,15 @@ def critical_batch_size(
         raise ValueError(
             "the sweep has no batch sizes. Add an axis such as batch_size=[4, 16, 64]."
         )
+    if (shared := shared_seeds(np.where(np.isinf(runs), 0, runs))).any():
+        runs = runs[:, shared]
     runs = runs[runs.notnull().all("seed")]
     if (runs == 0).any():
         raise ValueError(f"some runs start with {metric} at {target:g}. Choose a harder target.")
     sizes = np.unique(runs.batch_size).astype(int)
     members = runs.batch_size.values == sizes[:, None]
     # A run that is merely slow needs more steps than it had. One that diverged tells nothing.
-    slow = result.status.sel(config=runs.config).values == "ok"
+    slow = result.status.sel(config=runs.config, seed=runs.seed).values == "ok"
     bounds = np.where(np.isinf(runs.values) & slow, runs.steps.values[:, None], runs.values)
     rows, steps, censored = _fastest(runs.values, bounds, members)
     if (~censored).sum() < 3:

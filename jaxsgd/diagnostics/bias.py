@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxsgd.core.chunks import in_chunks
+from jaxsgd.core.tracing import apply
 from jaxsgd.diagnostics.draws import check_batching, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.noise import as_draws
-from jaxsgd.diagnostics.point import Point, call
+from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.training.data import PyTree
 from jaxsgd.training.noise import batch_gradient, chunk_size, moments
-from jaxsgd.training.problem import Problem, parameters
-from jaxsgd.training.trees import mean_over_rows
+from jaxsgd.training.problem import Problem, declared
 
 _LARGE = 16  # The reference's batches are this many times as large as those under test.
 _REFERENCE_ROWS = 4096
@@ -106,8 +107,9 @@ def check_unbiasedness(
     size = check_batching(problem, batch_size, sampling)
     if not 0 < significance < 1:
         raise ValueError(f"significance must be between 0 and 1, got {significance!r}.")
-    options = {"batch_size": size, "sampling": sampling, "transform": transform, "draws": draws}
-    *sets, norm, rounding = call(_projections, point, **options)
+    meter = Meter(problem)
+    handle = None if transform is None else meter.tracing.refer_to_object("<transform>", transform)
+    *sets, norm, rounding = meter(_projections, point, size, sampling, handle, draws)
     batches, full = (np.asarray(values, float) for values in sets)
     with np.errstate(invalid="ignore"):
         bias = float(batches.mean() - full.mean())
@@ -124,12 +126,12 @@ def _projections(
     """Batch and full gradients along the suspect direction, the full norm, and the rounding."""
     problem = point.problem
     large = max(_LARGE * batch_size, _REFERENCE_ROWS if problem.rows else 0)
-    is_random = not problem.rows or "key" in parameters(problem.loss)
+    is_random = not problem.rows or "key" in declared(problem, "loss")
     counts, rows = (draws, _REFERENCE_DRAWS if is_random else 1), (batch_size, large)
 
     def sampled(key: jax.Array) -> PyTree:
         grads = drawn_gradient(point, key, batch_size, sampling)
-        return transform(grads) if transform else grads
+        return apply(transform, grads) if transform else grads
 
     sources: list[Callable[..., PyTree]] = [sampled, functools.partial(_reference, point, large)]
     keys = iter(jax.random.split(point.key, 4))
@@ -163,10 +165,6 @@ def _reference(point: Point, size: int, key: jax.Array) -> PyTree:
     """The gradient over all rows, `size` at a time, or else that of a fresh batch of `size`."""
     if not (rows := point.problem.rows):
         return drawn_gradient(point, key, size, "replacement")
-    problem = sized(point, min(rows, size)).problem
-
-    def part(state: PyTree, chunk: PyTree, index: Any) -> tuple[PyTree, PyTree]:
-        own = key if index is None else jax.random.fold_in(key, index)
-        return batch_gradient(problem, point.params, state, chunk, own), state
-
-    return mean_over_rows(part, point.state, problem.data, size)[0]
+    problem = sized(point, rows).problem
+    gradient = functools.partial(batch_gradient, problem, point.params, point.state, key=key)
+    return in_chunks(gradient, problem.data, size, name="the full gradient")

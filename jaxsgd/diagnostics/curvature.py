@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from jaxsgd import theory
-from jaxsgd.diagnostics.point import Point, call
+from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.training.curvature import Eigenvalue, hessian_sharpness
 from jaxsgd.training.data import PyTree
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, draws_batches
 from jaxsgd.training.settings import as_count
 from jaxsgd.training.train import Run
 
@@ -85,7 +85,7 @@ def sharpness(
         momentum: The β for the table of stable rates.
         iterations: The most Hessian-vector products to spend.
         tolerance: The relative residual that counts as converged.
-        chunk_size: The most rows to differentiate at once.
+        chunk_size: The rows to differentiate at once. It does not change the result.
 
     >>> import jaxsgd as sg
     >>> report = sharpness(sg.problems.quadratic([1.0, 4.0]))
@@ -95,19 +95,24 @@ def sharpness(
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance must lie between 0 and 1, such as 1e-4; got {tolerance}.")
     theory.stability_limit("heavy_ball", momentum)  # Refuses a bad momentum before the work.
-    top = call(
-        _measure,
-        Point.of(problem, params, state, seed),
-        float(tolerance),
-        iterations=as_count("iterations", iterations),
-        chunk_size=as_count("chunk_size", chunk_size),
-    )
+    point = Point.of(problem, params, state, seed)
+    sizes = as_count("iterations", iterations), as_count("chunk_size", chunk_size)
+    top = Meter(problem)(_measure, point, float(tolerance), *sizes)
     value, residual, converged, spent = (part.item() for part in top)
     return Sharpness(value, residual, converged, spent, momentum)
 
 
-def _measure(point: Point, tolerance: jax.Array, **sizes: int) -> Eigenvalue:
+def _measure(point: Point, tolerance: jax.Array, iterations: int, chunk_size: int) -> Eigenvalue:
     problem, params, state, key, step = point
     data_key, key = jax.random.split(key)
-    batch = problem.draw(data_key, step) if callable(problem.data) else problem.data
-    return hessian_sharpness(problem, params, state, batch, key, tolerance=tolerance, **sizes)
+    batch = problem.draw(data_key, step) if draws_batches(problem) else problem.data
+    return hessian_sharpness(
+        problem,
+        params,
+        state,
+        batch,
+        key,
+        tolerance=tolerance,
+        iterations=iterations,
+        chunk_size=chunk_size,
+    )

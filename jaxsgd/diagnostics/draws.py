@@ -6,13 +6,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxsgd.core.chunks import even_size
 from jaxsgd.diagnostics.point import Point
 from jaxsgd.training.data import PyTree, take_rows
 from jaxsgd.training.noise import batch_gradient, chunk_size
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, draws_batches, with_batch_size
 from jaxsgd.training.sampling import Sampler
 from jaxsgd.training.settings import resolve
-from jaxsgd.training.trees import even_size
 
 
 def check_batching(problem: Problem, batch_size: int | None, sampling: str) -> int | None:
@@ -22,9 +22,7 @@ def check_batching(problem: Problem, batch_size: int | None, sampling: str) -> i
 
 def sized(point: Point, batch_size: int | None) -> Point:
     """Tell the batch size to the problem's functions that declare it, as `train` does."""
-    if batch_size and "batch_size" in point.problem.accepts:
-        return point._replace(problem=point.problem.bind(batch_size=batch_size))
-    return point
+    return point._replace(problem=with_batch_size(point.problem, batch_size))
 
 
 def draw(
@@ -33,7 +31,7 @@ def draw(
     """The first batch of a run with a random seed, or with `any_step` that of a random step."""
     problem = point.problem
     if not (problem.rows and batch_size):
-        return problem.draw(key, point.step) if callable(problem.data) else problem.data
+        return problem.draw(key, point.step) if draws_batches(problem) else problem.data
     seed, place = jax.random.bits(key, (2,), jnp.uint32)
     stride = math.gcd(batch_size, problem.rows)  # Batches start at the multiples of this.
     offset = place % (problem.rows // stride) * stride if any_step else jnp.uint32(0)

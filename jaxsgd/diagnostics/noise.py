@@ -1,5 +1,6 @@
 """Measure the variance of gradients: of one example, and against the batch size."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -10,12 +11,12 @@ import numpy as np
 import optax
 
 from jaxsgd import theory
-from jaxsgd.diagnostics.draws import check_batching, drawn_gradient, over_keys, sized
-from jaxsgd.diagnostics.point import Point, call
+from jaxsgd.diagnostics.draws import check_batching, draw, drawn_gradient, over_keys, sized
+from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.training.data import PyTree
-from jaxsgd.training.noise import chunk_size, example_moments, moments
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.noise import NoExamples, chunk_size, example_moments, moments, require_examples
+from jaxsgd.training.problem import Problem, declared
 from jaxsgd.training.settings import MAX_BATCH_SIZE, as_count
 
 _EXAMPLES = 4096
@@ -54,10 +55,7 @@ class GradientNoise(Report):
 
     def _summary(self) -> str:
         if not (self.variance or self.squared_norm):
-            return (
-                "Every example's gradient is 0. If the loss uses batch statistics, which one row "
-                "does not have, measure its noise with batch_variance."
-            )
+            return "Every example's gradient is 0."
         return (
             f"Noise scale {self.noise_scale:.4g}: the per-example variance is {self.variance:.4g} "
             f"and the squared gradient norm {self.squared_norm:.4g}, over {self.examples} "
@@ -76,20 +74,23 @@ class GradientNoise(Report):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class BatchVariance(Report):
-    """The result of `batch_variance`, with one entry of each array for each batch size."""
+    """The result of `batch_variance`, with one entry of each array for each batch size.
+
+    If the loss is not a mean of one term for each row, `noise` is `None` and `predicted` is NaN.
+    """
 
     batch_size: np.ndarray
     measured: np.ndarray
     standard_error: np.ndarray
     predicted: np.ndarray
     sampling: str
-    noise: GradientNoise
+    noise: GradientNoise | None
 
     def _summary(self) -> str:
-        return (
-            f"The variance of a batch gradient with sampling={self.sampling!r}, predicted from a "
-            f"per-example variance of {self.noise.variance:.4g}."
-        )
+        subject = f"The variance of a batch gradient with sampling={self.sampling!r}"
+        if self.noise is None:
+            return f"{subject}. The loss is not a mean over rows, so no formula predicts it."
+        return f"{subject}, predicted from a per-example variance of {self.noise.variance:.4g}."
 
     def _columns(self) -> dict[str, Any]:
         names = "batch_size", "measured", "standard_error", "predicted"
@@ -107,8 +108,8 @@ def gradient_noise(
     """The variance of per-example gradients, the norm of their mean, and the noise scale.
 
     Memory does not grow with the number of rows. Each row counts once, with a key of its own.
-    A row is a batch of one, so a loss that normalizes by batch statistics has no per-example
-    gradient to measure. For such a model, read `measured` from `batch_variance`.
+    A loss that is not a mean of one term for each row, such as one with batch statistics, has no
+    per-example gradients and is refused. `batch_variance` measures its noise.
 
     Args:
         problem: What to measure.
@@ -124,7 +125,8 @@ def gradient_noise(
     >>> round(noise.variance, 4), round(noise.noise_scale, 4)
     (0.3097, 1.6273)
     """
-    return _gradient_noise(Point.of(problem, params, state, seed), as_draws(draws))
+    point = Point.of(problem, params, state, seed)
+    return _gradient_noise(Meter(problem), point, as_draws(draws))
 
 
 def batch_variance(
@@ -163,14 +165,17 @@ def batch_variance(
     if not sizes:
         raise ValueError("batch_sizes is empty. Give one or more sizes, or leave it out.")
     check_batching(problem, sizes[0], sampling)
-    noise = _gradient_noise(point, max(_EXAMPLES, draws))
-    samples = np.array(
-        [call(_spreads, point, batch_size=m, sampling=sampling, draws=draws) for m in sizes], float
-    )
-    if problem.rows and sampling != "replacement":
+    meter, noise = Meter(problem), None
+    with contextlib.suppress(NoExamples):
+        noise = _gradient_noise(meter, point, max(_EXAMPLES, draws))
+    samples = np.array([meter(_spreads, point, m, sampling, draws) for m in sizes], float)
+    sampling = sampling if problem.rows else "replacement"
+    if noise is None:
+        predicted = np.full(len(sizes), np.nan)
+    elif problem.rows and sampling != "replacement":
         predicted = theory.reshuffled_variance(noise.variance, sizes, problem.rows)
     else:
-        sampling, predicted = "replacement", theory.batch_variance(noise.variance, sizes)
+        predicted = theory.batch_variance(noise.variance, sizes)
     error = samples.std(axis=1, ddof=1) / math.sqrt(draws)
     return BatchVariance(np.array(sizes), samples.mean(axis=1), error, predicted, sampling, noise)
 
@@ -181,9 +186,9 @@ def as_draws(draws: int) -> int:
     return draws
 
 
-def _gradient_noise(point: Point, draws: int) -> GradientNoise:
+def _gradient_noise(meter: Meter, point: Point, draws: int) -> GradientNoise:
     rows = point.problem.rows
-    variances, norms = call(_leaf_moments, sized(point, 1), draws=None if rows else draws)
+    variances, norms = meter(_leaf_moments, point, None if rows else draws)
     names = [f"params{jax.tree_util.keystr(p)}" for p, _ in jax.tree.leaves_with_path(point.params)]
     by_name = (dict(zip(names, map(float, x), strict=True)) for x in (variances, norms))
     return GradientNoise(next(by_name), next(by_name), rows or draws, bool(rows))
@@ -191,6 +196,11 @@ def _gradient_noise(point: Point, draws: int) -> GradientNoise:
 
 def _leaf_moments(point: Point, draws: int | None) -> tuple[Any, ...]:
     """Each leaf's variance and squared norm: exact over a table, or else estimated from draws."""
+    if draws is None or "batch_size" in declared(point.problem, "data"):
+        several = sized(point, point.problem.rows or 2)
+        batch = draw(several, point.key, None, "replacement")
+        require_examples(several.problem, point.params, point.state, batch, point.key)
+    point = sized(point, 1)
     problem, params, state, key, _ = point
     if draws is None:
         found = example_moments(problem, params, state, problem.data, key)

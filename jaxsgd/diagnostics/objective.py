@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.diagnostics.point import Point, call
-from jaxsgd.training.cache import cached
+from jaxsgd.core.tracing import Compiled, Tracing, boundary
+from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.training.data import PyTree, take_rows
-from jaxsgd.training.problem import is_traced
+from jaxsgd.training.problem import draws_batches, is_traced
 
 _ROWS = 64
 _NEEDS_VALUES = (
@@ -24,14 +24,13 @@ _NEEDS_VALUES = (
 
 
 class Objective:
-    """`fn(params, *args)` as a function of the floating-point leaves of `params`."""
+    """`fn(params)` as a function of the floating-point leaves of `params`."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
         params: PyTree,
         gradient: Callable[[PyTree], PyTree] | None,
-        args: tuple[PyTree, ...] = (),
     ) -> None:
         named, structure = jax.tree.flatten_with_path(params)
         free = {
@@ -48,42 +47,37 @@ class Objective:
         fixed = [None if index in free else leaf for index, (_, leaf) in enumerate(named)]
         self._build = functools.partial(_build, structure, fixed, list(free))
         self._value = functools.partial(_value, fn, self._build)
-        self._gradient, self._args = gradient, args
+        self._gradient = gradient
 
     @classmethod
     def of_problem(cls, point: Point, gradient: Callable[[PyTree], PyTree] | None) -> Self:
         """The loss at a fixed batch, key and state. A user's gradient is that of all the rows."""
-        batch = call(_batch, point, most=None if gradient else _ROWS)
-        return cls(_loss, point.params, gradient, (point._replace(params=None), batch))
+        batch = Meter(point.problem)(_batch, point, None if gradient else _ROWS)
+        return cls(functools.partial(_loss, point, batch), point.params, gradient)
 
     @contextlib.contextmanager
     def compiled(self) -> Iterator[tuple[Callable[..., Any], Callable[..., list[np.ndarray]]]]:
         """Yield the value and the gradient as functions of the leaves, compiled if they trace."""
-        plain = self._value, jax.grad(self._value)
-        leaves, structure = jax.tree.flatten(self._args)
+        tracing = Tracing()
+        handle = tracing.refer_to_object("<fn>", self._value)
+        programs: dict[Callable[..., Any], Compiled | None] = {}
 
-        def build() -> list[Callable[..., Any]]:
-            return [jax.jit(functools.partial(_with_args, f, structure)) for f in plain]
-
-        def run(which: int, point: list[Any]) -> Any:
-            if programs[which] is not None:
+        def run(function: Callable[..., Any], point: list[Any]) -> Any:
+            if function not in programs:
                 try:
-                    return programs[which](point, leaves)
+                    programs[function] = tracing.compile(function, handle, point)[0]
                 except _NEEDS_VALUES:  # It branches in Python, or computes in NumPy.
-                    programs[which] = None
-            return plain[which](jax.device_put(point), *self._args)
+                    programs[function] = None
+            program = programs[function]
+            return program(point) if program else function(self._value, jax.device_put(point))
 
         def gradient(point: list[Any]) -> list[np.ndarray]:
             if self._gradient is None:
-                return [np.asarray(leaf) for leaf in run(1, point)]
+                return [np.asarray(leaf) for leaf in run(_gradient_of, point)]
             return self._match(self._gradient(self._build(jax.device_put(point))))
 
-        with (
-            jax.default_matmul_precision("highest"),
-            cached((self._value, structure), build) as (known, _),
-        ):
-            programs = list(known)
-            yield functools.partial(run, 0), gradient
+        with tracing, jax.default_matmul_precision("highest"):
+            yield functools.partial(run, _value_of), gradient
 
     def _match(self, grads: PyTree) -> list[np.ndarray]:
         found = {jax.tree_util.keystr(path): g for path, g in jax.tree.leaves_with_path(grads)}
@@ -102,8 +96,8 @@ def _build(structure: Any, fixed: list[Any], places: list[int], leaves: list[Any
     return structure.unflatten(free.get(index, leaf) for index, leaf in enumerate(fixed))
 
 
-def _value(fn: Callable[..., Any], build: Callable[..., Any], leaves: list[Any], *args: Any) -> Any:
-    value = fn(build(leaves), *args)
+def _value(fn: Callable[..., Any], build: Callable[..., Any], leaves: list[Any]) -> Any:
+    value = fn(build(leaves))
     is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
     if not is_number or jnp.ndim(value) or jnp.iscomplexobj(value):
         got = jax.typeof(value).str_short() if is_number else f"a {type(value).__name__}"
@@ -111,18 +105,23 @@ def _value(fn: Callable[..., Any], build: Callable[..., Any], leaves: list[Any],
     return value
 
 
-def _with_args(function: Callable[..., Any], structure: Any, point: Any, leaves: Any) -> Any:
-    return function(point, *structure.unflatten(leaves))
+@boundary(differentiated=True)
+def _value_of(function: Any, leaves: list[Any]) -> Any:
+    return function(leaves)
+
+
+def _gradient_of(function: Any, leaves: list[Any]) -> list[Any]:
+    return jax.grad(_value_of, 1)(function, leaves)
 
 
 def _batch(point: Point, most: int | None) -> PyTree:
     problem = point.problem
-    if callable(problem.data):
+    if draws_batches(problem):
         return problem.draw(jax.random.fold_in(point.key, 1), point.step)
     if most and problem.rows and problem.rows > most:
         return take_rows(problem.data, jax.random.choice(point.key, problem.rows, (most,)))
     return problem.data
 
 
-def _loss(params: PyTree, point: Point, batch: PyTree) -> jax.Array:
+def _loss(point: Point, batch: PyTree, params: PyTree) -> jax.Array:
     return point.problem.objective(params, point.state, batch, point.key)[0]

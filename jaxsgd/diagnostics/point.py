@@ -1,6 +1,5 @@
 """A problem at given parameters, and compiled measurements there."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -8,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.training.cache import cached
+from jaxsgd.core.tracing import Tracing
 from jaxsgd.training.data import PyTree, is_loader
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, with_handles
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 from jaxsgd.training.train import Run
 
@@ -41,26 +40,26 @@ class Point(NamedTuple):
             state = params.state if state is None else state
             params, step = params.params, params.steps
         if params is None or (problem.has_state and state is None):
-            first = call(Problem.initialize, problem, _stream_key(seed, Stream.INIT))
+            first = Meter(problem)(Problem.initialize, problem, _stream_key(seed, Stream.INIT))
             params = first[0] if params is None else params
             state = first[1] if state is None else state
         params = jax.tree.map(jnp.asarray, params)
         return cls(problem, params, state, _stream_key(seed, Stream.EVALUATION), np.int32(step))
 
 
-def call(function: Callable[..., Any], *args: PyTree, **static: Any) -> Any:
-    """`function(*args, **static)`, compiled once, with products at full precision.
+class Meter:
+    """Makes compiled measurements on one problem, whose functions it traces once for them all.
 
-    An accelerator may otherwise multiply in TF32, whose rounding would be measured as noise.
+    Products run at full precision. An accelerator may otherwise multiply in TF32, whose rounding
+    would be measured as noise.
     """
-    leaves, structure = jax.tree.flatten(args)
 
-    def build() -> Callable[..., Any]:
-        bound = functools.partial(function, **static)
-        return jax.jit(lambda leaves: bound(*jax.tree.unflatten(structure, leaves)))
+    def __init__(self, problem: Problem) -> None:
+        self.tracing = Tracing()
+        self._problem = with_handles(problem, self.tracing)
 
-    with (
-        jax.default_matmul_precision("highest"),
-        cached((function, structure, static), build) as (program, _),
-    ):
-        return program(leaves)
+    def __call__(self, function: Callable[..., Any], first: Point | Problem, *args: Any) -> Any:
+        """`function(first, *args)`, where all but floats and arrays are static arguments."""
+        given = first._replace(problem=self._problem) if isinstance(first, Point) else self._problem
+        with self.tracing, jax.default_matmul_precision("highest"):
+            return self.tracing.call(function, given, *args)

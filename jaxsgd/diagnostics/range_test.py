@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
-from jaxsgd.diagnostics.point import call
+from jaxsgd.diagnostics.draws import check_batching
+from jaxsgd.diagnostics.point import Meter
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.diagnostics.series import jitter, running_median
 from jaxsgd.optimizers import sgd
+from jaxsgd.training.data import PyTree
+from jaxsgd.training.optimizer import as_optimizer, with_eval_params
 from jaxsgd.training.probes import Snapshot, fixed_rows
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, with_batch_size
 from jaxsgd.training.records import Record
 from jaxsgd.training.settings import as_count
 from jaxsgd.training.train import train
@@ -111,21 +115,49 @@ def range_test(
         raise ValueError(f"a range test needs at least {3 * _WINDOW} steps, got {steps}.")
     if taken := sorted(options.keys() & {"epochs", "record_every", "probes", "stop"}):
         raise TypeError(f"range_test decides {', '.join(taken)} itself. Set its length by steps.")
-    # A pytree, so that a jaxsgd optimizer compiles once for every range.
-    ramp = jax.tree_util.Partial(_ramp, math.log(low), math.log(high / low) / (steps - 1))
-    sets = {}
-    if isinstance(problem, Problem):  # Its own sets would be evaluated at every step, for nothing.
-        sets = {"fixed": call(fixed_rows, problem, rows=_ROWS)} if problem.rows else {}
-        problem = dataclasses.replace(problem, eval_data=sets, evaluate=None)
+    problem = with_batch_size(problem, check_batching(problem, options.get("batch_size"), "fixed"))
+    # The problem's own sets would be evaluated at every step, for nothing.
+    sets = {"fixed": Meter(problem)(fixed_rows, problem, _ROWS)} if problem.rows else {}
+    problem = dataclasses.replace(problem, eval_data=sets, evaluate=_training_loss(problem))
+    optimizer = _ramped(factory, math.log(low), math.log(high / low) / (steps - 1))
     probes = [] if sets else [_batch_loss]
     with jax.default_matmul_precision("highest"):
-        optimizer = factory(learning_rate=ramp)
         run = train(problem, optimizer, steps=steps, record_every=1, probes=probes, **options)
     return _read(np.geomspace(low, high, steps), np.asarray(run.history["fixed_loss"], float))
 
 
-def _ramp(log_low: float, growth: float, step: jax.Array) -> jax.Array:
-    return jnp.exp(log_low + growth * step)
+def _ramped(factory: Callable[..., Any], log_low: float, growth: float) -> Any:
+    """The factory's optimizer, with a rate that follows the steps of the run.
+
+    The optimizer's own count may not: under `optax.MultiSteps` it moves only now and then.
+    """
+
+    def at(log_low: Any, growth: Any, step: Any) -> Any:
+        return as_optimizer(factory(learning_rate=lambda _: jnp.exp(log_low + growth * step)))
+
+    def init(log_low: Any, growth: Any, params: PyTree) -> Any:
+        return jnp.int32(0), at(log_low, growth, 0).init(params)
+
+    def update(log_low: Any, growth: Any, grads: PyTree, state: Any, *args: Any, **kw: Any) -> Any:
+        updates, inner = at(log_low, growth, state[0]).update(grads, state[1], *args, **kw)
+        return updates, (state[0] + 1, inner)
+
+    # As a pytree of the two numbers, it compiles once for every range.
+    ramped = optax.GradientTransformationExtraArgs(
+        *(Partial(f, log_low, growth) for f in (init, update))
+    )
+    if eval_params := getattr(at(log_low, growth, 0), "eval_params", None):
+        return with_eval_params(ramped, lambda state, params: eval_params(state[1], params))
+    return ramped
+
+
+def _training_loss(problem: Problem) -> Callable[..., Record]:
+    """An `evaluate` that gives the loss as training sees it, with its dropout and penalties."""
+
+    def evaluate(params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Record:
+        return {"loss": problem.objective(params, state, batch, key)[0]}
+
+    return evaluate if problem.has_state else lambda p, batch, key: evaluate(p, None, batch, key)
 
 
 def _batch_loss(snapshot: Snapshot) -> Record:

@@ -1,10 +1,11 @@
 """A rough count of the work in a jaxpr, for sizing tiles and segments."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxsgd.core.jaxprs import nbytes
 
 _OPERATIONS = {"random_bits": 100}  # For each element, where it is far more than one.
 
@@ -47,7 +48,7 @@ def count_work(jaxpr: Jaxpr) -> Work:
     """Add up the equations, taking a loop of unknown length to run once."""
     products, elements, largest, convolves = 0.0, 0.0, 0, False
     for equation in jaxpr.eqns:
-        inner = [count_work(sub) for sub in subjaxprs(equation.params)]
+        inner = [count_work(sub) for sub in jaxprs_in_params(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         products += repeats * sum(work.products for work in inner)
         elements += repeats * sum(work.elements for work in inner)
@@ -62,17 +63,6 @@ def count_work(jaxpr: Jaxpr) -> Work:
         elif not inner:
             elements += size * _OPERATIONS.get(equation.primitive.name, 1)
     return Work(products, elements, largest, convolves)
-
-
-def subjaxprs(params: dict[str, Any]) -> Iterator[Jaxpr]:
-    for value in params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, ClosedJaxpr | Jaxpr):
-                yield item.jaxpr if isinstance(item, ClosedJaxpr) else item
-
-
-def nbytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def _depth(equation: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
+from jaxsgd.core.memory import free_bytes
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost, count_work
 from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
@@ -57,7 +58,7 @@ class XlaEngine:
             most_seeds = _MAX_FEED_BYTES // max(cost.feed_bytes, 1)
             most = min(fits, _MAX_CPU_RUNS, most_seeds * configs)
         else:
-            most = fit_in_memory(cost, configs, device_bytes(self.workers[0]))
+            most = fit_in_memory(cost, configs, free_bytes(self.workers[0]))
         return Tile(*even_tile(seeds, configs, most, len(self.workers)))
 
     def pace(self, cost: Cost, tile: Tile) -> float:
@@ -84,16 +85,10 @@ class XlaEngine:
         return jax.device_put(array, device)
 
 
-def device_bytes(device: jax.Device) -> int:
-    """The memory that is free on an accelerator."""
-    stats = device.memory_stats()
-    return stats["bytes_limit"] - stats["bytes_in_use"]
-
-
-def fit_in_memory(cost: Cost, configs: int, free_bytes: int) -> int:
+def fit_in_memory(cost: Cost, configs: int, free: int) -> int:
     """The most runs that an accelerator should hold. It is fastest on as many as it can."""
     each = cost.peak_bytes + (cost.feed_bytes + 16 * cost.batch_bytes) / configs
-    return int(_DEVICE_SHARE * free_bytes / each)
+    return int(_DEVICE_SHARE * free / each)
 
 
 def over_tile(stage: Stage, tile: Tile) -> Kernel:

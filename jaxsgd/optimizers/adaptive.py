@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import optax
 
-from jaxsgd.optimizers.hyperparameters import Decay, Flag, NonNegative
+from jaxsgd.optimizers.hyperparameters import Average, Decay, Flag, NonNegative
 from jaxsgd.optimizers.numerics import abs_square, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
 from jaxsgd.optimizers.rule import LeafStep, Rule
@@ -59,16 +59,16 @@ class Rmsprop(Rule):
     State: ClassVar[Any] = RmspropState
     slots: ClassVar[tuple[str, ...]] = ("nu",)
 
-    decay: Decay
+    decay: Average
     eps: NonNegative
     eps_in_sqrt: Flag
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
-        scale, weight = -rate, 1 - self.decay
+        scale = -rate
         eps = floor_eps(self.eps, in_sqrt=self.eps_in_sqrt)
 
         def step(grad: jax.Array, nu: jax.Array) -> tuple[jax.Array, ...]:
-            nu = nu * self.decay + abs_square(grad) * weight
+            nu = nu * self.decay.old + abs_square(grad) * self.decay.new
             return grad * scale / root(nu, eps, in_sqrt=self.eps_in_sqrt), nu
 
         return step

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsgd.optimizers import rates
-from jaxsgd.optimizers.hyperparameters import Decay, flag
+from jaxsgd.optimizers.hyperparameters import Average, Decay, flag
 from jaxsgd.optimizers.rates import LearningRate
 from jaxsgd.optimizers.rule import LeafStep, Rule, rate_dtype
 from jaxsgd.optimizers.trees import PyTree
@@ -67,13 +67,13 @@ class Momentum(Rule):
     State = MomentumState
     slots = ("ema",)
 
-    decay: Decay
+    decay: Average
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
-        scale, weight = -rate, 1 - self.decay
+        scale = -rate
 
         def step(grad: jax.Array, ema: jax.Array) -> tuple[jax.Array, ...]:
-            ema = ema * self.decay + grad * weight
+            ema = ema * self.decay.old + grad * self.decay.new
             return ema * scale, ema
 
         return step

@@ -11,6 +11,8 @@ import numpy as np
 from jax.tree_util import GetAttrKey, Partial
 from jax.typing import DTypeLike
 
+_COARSE_STEPS = 1000  # A difference of fewer rounding steps than this is off by 0.05% or more.
+
 
 class Range(NamedTuple):
     """The values that a numeric argument may take. `contains` is false for NaN."""
@@ -32,15 +34,35 @@ class Range(NamedTuple):
             raise ValueError(f"{name} is {value}, but it must be {self.description}.")
         return value
 
-    def round(self, name: str, value: Any, dtype: DTypeLike) -> Any:
-        """`as_scalar`, refusing a value that the rounding takes out of range."""
-        rounded = as_scalar(name, value, dtype)
-        if isinstance(rounded, np.floating) and not self.contains(rounded):
-            raise ValueError(
-                f"{name} is {value}, which is {rounded} in {rounded.dtype}, but it must be "
-                f"{self.description}. Change it, or work in float64."
-            )
-        return rounded
+
+class Weights(NamedTuple):
+    """The weights of a moving average: β for the `old` value and 1 − β for the `new` one."""
+
+    old: Any
+    new: Any
+
+    @classmethod
+    def of(cls, name: str, decay: Any, dtype: DTypeLike) -> Self:
+        """Round a decay to `dtype`.
+
+        The new weight comes from the rounded decay, so that the two add up to 1. Very close to 1
+        that would lose its digits: float32 holds 1e-8, but rounds 1 − 1e-8 to 1.
+        """
+        old, step = as_scalar(name, decay, dtype), jnp.finfo(dtype).epsneg
+        is_traced = isinstance(decay, jax.Array)
+        where = jnp.where if is_traced else np.where
+        exact = as_scalar(name, 1 - (decay if is_traced else float(decay)), dtype)
+        # A decay is below 1, so one that arrives as 1 was within a rounding step of it.
+        exact = where(exact == 0, step / 2, exact)
+        return cls(old, where(exact < _COARSE_STEPS * step, exact, 1 - old)[()])
+
+
+def _average(name: str, decay: Any) -> Any:
+    return below_one(name, decay)
+
+
+def _is_length(x: Any) -> Any:
+    return (x >= 1) & (x < math.inf)
 
 
 def _is_real_array(value: Any) -> bool:
@@ -61,12 +83,22 @@ def flag(name: str, value: Any) -> bool:
 
 non_negative = Range("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 positive = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf))
+below_one = Range("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
 
 # A number is a Python or NumPy scalar, an array or a tracer. No static type covers arithmetic
 # on all of those, hence `Any`.
 NonNegative = Annotated[Any, non_negative]
 Positive = Annotated[Any, positive]
-Decay = Annotated[Any, Range("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))]
+Decay = Annotated[Any, below_one]
+Average = Annotated[Any, _average]  # A decay that `Record.astype` turns into `Weights`.
+Steps = Annotated[Any, Range("a number of steps, finite and at least 1", _is_length)]
+StepsOrZero = Annotated[
+    Any,
+    Range(
+        "a number of steps, not a fraction of the run: 0, or finite and at least 1",
+        lambda x: (x == 0) | _is_length(x),
+    ),
+]
 Factor = Annotated[Any, Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))]
 Growth = Annotated[Any, Range("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))]
 Flag = Annotated[bool, flag]
@@ -115,15 +147,13 @@ class Record:
             fields[name] = check(name, fields[name])
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """Rounds the numeric fields to `dtype`.
-
-        Rounding before any arithmetic is what makes a Python number and a tracer agree:
-        otherwise `1 - b2` would be formed in float64 for one and in float32 for the other.
-        """
+        """Rounds the numeric fields to `dtype`, so that a Python number and a tracer agree."""
         fields = dict(vars(self))
         for name, check in self._checks.items():
             if isinstance(check, Range):
-                fields[name] = check.round(name, fields[name], dtype)
+                fields[name] = as_scalar(name, fields[name], dtype)
+            elif check is _average:
+                fields[name] = Weights.of(name, fields[name], dtype)
         return self._unchecked(fields.items())
 
     def _flatten(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[bool, ...]]:

@@ -27,6 +27,11 @@ def current_learning_rate(opt_state: optax.OptState) -> PyTree:
     >>> print(current_learning_rate(state))
     0.5
     """
+    return rate_of_step(opt_state, opt_state)
+
+
+def rate_of_step(opt_state: optax.OptState, next_opt_state: optax.OptState) -> PyTree:
+    """The rate of the update between two states. An injected one is known only afterwards."""
     found = list(_find(opt_state))
     if not found:
         raise ValueError(
@@ -38,8 +43,8 @@ def current_learning_rate(opt_state: optax.OptState) -> PyTree:
             f"The state holds {len(found)} learning rates, but one is needed. Pass one of "
             f"{', '.join('opt_state' + where for where, _, _ in found)}."
         )
-    ((_, state, scale),) = found
-    rate = state.hyperparams["learning_rate"] if _is_injected(state) else state.next_rate
+    ((_, state, scale),), ((_, after, _),) = found, _find(next_opt_state)
+    rate = after.hyperparams["learning_rate"] if _is_injected(state) else state.next_rate
     return jax.tree.map(lambda leaf: jnp.asarray(leaf * scale), rate)
 
 

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax import lax
 
-from jaxsgd.optimizers.hyperparameters import Decay, NonNegative
+from jaxsgd.optimizers.hyperparameters import Average, Decay, NonNegative
 from jaxsgd.optimizers.masks import Mask, select
 from jaxsgd.optimizers.numerics import abs_square, bias_correction, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
@@ -27,22 +27,21 @@ class Adam(Rule):
     State = AdamState
     slots = ("mu", "nu")
 
-    b1: Decay
-    b2: Decay
+    b1: Average
+    b2: Average
     eps: NonNegative
 
     def formula(self, rate: Any, count: jax.Array) -> LeafStep:
         # η·(m/c₁) / (√(v/c₂) + ε) = (η√c₂/c₁)·m / (√v + ε√c₂), so the corrections cost nothing
         # per element.
         t = count.astype(rate.dtype)
-        root_c2 = lax.sqrt(bias_correction(self.b2, t))
-        scale = -rate * root_c2 / bias_correction(self.b1, t)
+        root_c2 = lax.sqrt(bias_correction(self.b2.new, t))
+        scale = -rate * root_c2 / bias_correction(self.b1.new, t)
         eps = floor_eps(self.eps * root_c2)
-        weight1, weight2 = 1 - self.b1, 1 - self.b2
 
         def step(grad: jax.Array, mu: jax.Array, nu: jax.Array) -> tuple[jax.Array, ...]:
-            mu = mu * self.b1 + grad * weight1
-            nu = nu * self.b2 + abs_square(grad) * weight2
+            mu = mu * self.b1.old + grad * self.b1.new
+            nu = nu * self.b2.old + abs_square(grad) * self.b2.new
             return mu * scale / root(nu, eps), mu, nu
 
         return step

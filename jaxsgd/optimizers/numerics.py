@@ -32,16 +32,16 @@ def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[ja
 
 
 @jax.custom_jvp
-def bias_correction(decay: Any, count: jax.Array) -> jax.Array:
-    """1 − decay^count for count ≥ 1, with no cancellation when `decay` is close to 1."""
-    return -lax.expm1(count * lax.log(decay))
+def bias_correction(weight: Any, count: jax.Array) -> jax.Array:
+    """1 − (1 − weight)^count for count ≥ 1, with no cancellation when `weight` is small."""
+    return -lax.expm1(count * lax.log1p(-weight))
 
 
 @bias_correction.defjvp
 def _bias_correction_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # Differentiating through the logarithm gives NaN at decay = 0. The count is a constant.
-    (decay, count), (d_decay, _) = primals, tangents
-    return bias_correction(decay, count), -count * decay ** (count - 1) * d_decay
+    # Differentiating through the logarithm gives NaN at a weight of 1. The count is a constant.
+    (weight, count), (d_weight, _) = primals, tangents
+    return bias_correction(weight, count), count * (1 - weight) ** (count - 1) * d_weight
 
 
 def floor_eps(eps: Any, *, in_sqrt: bool = False) -> jax.Array:

@@ -108,6 +108,20 @@ class Rule(Record):
         return rates.as_arrays(rates.evaluate(self.learning_rate, count), dtype)
 
 
+def is_built_in(optimizer: Any) -> bool:
+    """Whether a transformation is one of ours, and holds no function of anyone else's."""
+
+    def is_ours(node: Any) -> bool:
+        if isinstance(node, Partial):
+            return node.func in (_init, _update)
+        return not isinstance(node, Record) or type(node).__module__.startswith("jaxsgd.")
+
+    is_plain = type(optimizer) is optax.GradientTransformationExtraArgs
+    if not (is_plain and all(isinstance(function, Partial) for function in optimizer)):
+        return False
+    return all(map(is_ours, jax.tree.leaves(optimizer, lambda node: not is_ours(node))))
+
+
 def _init(rule: Rule, params: PyTree) -> Any:
     return rule.init(params)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsgd.sweeps.markup import show_hyperparams
 from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.scores import seed_mean
+from jaxsgd.sweeps.scores import paired, seed_mean
 from jaxsgd.training.metrics import direction
 from jaxsgd.training.train import Run
 
@@ -52,7 +52,7 @@ def read(
         _require_scalar(name, sample[name].shape[3:] if scalar else ())
         costs = np.zeros((len(runs.configs), 1))
         if len(runs.configs) > len(runs.optimizers):  # Otherwise `by` needs no direction.
-            costs = runs.scores(by, mode=mode).values * direction(by, mode)
+            costs = paired(runs.scores(by, mode=mode).values * direction(by, mode))
         return [_tuned(runs, x, name, costs, every) for x in runs.optimizers]
     named = {"run": runs} if isinstance(runs, Run) else runs
     if not (isinstance(named, Mapping) and named):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxsgd.diagnostics.point import Point, call
+from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.plot.records import Runs, read
 from jaxsgd.training.data import PyTree, take_rows
 from jaxsgd.training.problem import Problem
@@ -67,6 +67,7 @@ class Plane(NamedTuple):
 class Loss(NamedTuple):
     """The loss on a fixed batch, as a function of the coordinates of a plane."""
 
+    meter: Meter
     point: Point
     batch: PyTree
     plane: Plane
@@ -77,7 +78,7 @@ class Loss(NamedTuple):
         values = []
         for chunk in np.split(flat, range(_CHUNK, len(flat), _CHUNK)):
             padded = np.pad(chunk, ((0, _CHUNK - len(chunk)), (0, 0)))
-            losses = call(_losses, padded, np.int32(len(chunk)), *fixed)
+            losses = self.meter(_losses, *fixed, padded, np.int32(len(chunk)))
             values.append(np.asarray(losses, float)[: len(chunk)])
         return np.concatenate(values).reshape(places.shape[:-1])
 
@@ -87,7 +88,7 @@ class Loss(NamedTuple):
 
         def evaluate(place: np.ndarray) -> tuple[float, np.ndarray]:
             fixed = self.point, self.batch, self.plane.origin, self.plane.basis
-            value, slope = call(_loss_and_slope, place, *fixed)
+            value, slope = self.meter(_loss_and_slope, *fixed, place)
             return float(value), np.asarray(slope, float)
 
         angles = np.linspace(0, 2 * np.pi, _RING, endpoint=False)
@@ -141,7 +142,7 @@ class Terrain(NamedTuple):
             x[np.isfinite(x).all(axis=1)] for x in (*framing, *(p.points[:1] for p in paths))
         ]
         plane = Plane.through(framing) if count > 2 else Plane.of_parameters(point.params)
-        loss = Loss(point, _fixed_batch(point), plane)
+        loss = Loss(Meter(problem), point, _fixed_batch(point), plane)
         seen = plane.project(np.concatenate(framing))
         size, optimum = float(np.ptp(seen, axis=0).max()) or 1.0, None
         if count == 2:
@@ -194,21 +195,29 @@ def _fixed_batch(point: Point) -> PyTree:
 
 
 def _loss(
-    place: jax.Array, point: Point, batch: PyTree, origin: jax.Array, basis: jax.Array
+    point: Point, batch: PyTree, origin: jax.Array, basis: jax.Array, place: jax.Array
 ) -> jax.Array:
     flat, unravel = ravel_pytree(point.params)
     params = unravel((origin + place @ basis).astype(flat.dtype))
     return point.problem.objective(params, point.state, batch, point.key)[0]
 
 
-def _losses(places: jax.Array, count: jax.Array, *fixed: PyTree) -> jax.Array:
+def _losses(
+    point: Point,
+    batch: PyTree,
+    origin: jax.Array,
+    basis: jax.Array,
+    places: jax.Array,
+    count: jax.Array,
+) -> jax.Array:
     """The loss at the first `count` places, one at a time to bound the memory."""
 
     def fill(index: jax.Array, losses: jax.Array) -> jax.Array:
-        return losses.at[index].set(_loss(places[index], *fixed).astype(losses.dtype))
+        loss = _loss(point, batch, origin, basis, places[index])
+        return losses.at[index].set(loss.astype(losses.dtype))
 
     return jax.lax.fori_loop(np.int32(0), count, fill, jnp.zeros(len(places)))
 
 
-def _loss_and_slope(place: jax.Array, *fixed: PyTree) -> tuple[jax.Array, jax.Array]:
-    return jax.value_and_grad(_loss)(place, *fixed)
+def _loss_and_slope(*arguments: PyTree) -> tuple[jax.Array, jax.Array]:
+    return jax.value_and_grad(_loss, argnums=4)(*arguments)

@@ -15,7 +15,7 @@ from jaxsgd.sweeps.comparison import Comparison
 from jaxsgd.sweeps.intervals import Estimate
 from jaxsgd.sweeps.matching import factorize
 from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.scores import seed_mean
+from jaxsgd.sweeps.scores import paired, seed_mean
 from jaxsgd.training.metrics import direction
 
 if TYPE_CHECKING:
@@ -93,14 +93,15 @@ def sensitivity(
         result = result.sel(optimizer=[x for x in result.optimizers if x not in lacking])
         scores = result.scores(metric, mode=mode, at=at)
     values, codes = factorize(scores[hyperparam].values)
-    axis, costs = _Axis.of(values), seed_mean(sign * scores.values)
+    by_seed = sign * paired(sign * scores.values)
+    axis, costs = _Axis.of(values), seed_mean(sign * by_seed)
     order = np.lexsort((costs, codes))
     tuned = {}
     for name in result.optimizers:
         own = order[scores.optimizer.values[order] == name]
         tuned[name] = own[np.unique(codes[own], return_index=True)[1]]
     shown = np.concatenate(list(tuned.values()))
-    scale = Scale.of(scores.values[shown[np.isfinite(costs[shown])]], yscale)
+    scale = Scale.of(by_seed[shown[np.isfinite(costs[shown])]], yscale)
 
     ax = canvas.axes(ax)
     scale.apply(ax)
@@ -110,7 +111,7 @@ def sensitivity(
     for name, style in styles(tuned).items():
         x, cost = axis.places[codes[tuned[name]]], costs[tuned[name]]
         sound = np.isfinite(cost)
-        runs = scale.tame(np.where(sound[:, None], scores.values[tuned[name]], np.nan))
+        runs = scale.tame(np.where(sound[:, None], by_seed[tuned[name]], np.nan))
         marker = style.marker if len(x) <= _MOST_MARKERS else None
         means = scale.tame(np.where(sound, sign * cost, np.nan))
         (line,) = ax.plot(x, means, marker=marker, markersize=4, label=name, **style.line)
@@ -131,7 +132,7 @@ def sensitivity(
     entries.append((canvas.key(marker="o", fillstyle="none", color=GREY, linestyle="none"), "best"))
     entries += [canvas.diverged_key()] * (lanes > 0)
     entries += [canvas.remark(f"{name}: no {hyperparam}") for name in lacking]
-    seeds = len(result.seeds)
+    seeds = by_seed.shape[1]
     notes = [f"mean and range of {seeds:,} seeds"] * (seeds > 1)
     notes += ["other hyperparameters tuned at each point"] * (len(shown) < len(costs))
     canvas.label(ax, hyperparam, _score_name(metric, at), "; ".join(notes).capitalize())

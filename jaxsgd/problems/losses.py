@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 
@@ -22,11 +23,14 @@ def decide(logits: jax.Array) -> jax.Array:
 
 def classification_metrics(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
     loss = cross_entropy(logits, labels)
-    return {"loss": loss, "accuracy": jnp.mean(decide(logits) == labels, dtype=loss.dtype)}
+    accuracy = jnp.mean(decide(logits) == labels, dtype=loss.dtype)
+    # NaN outputs decide for the first class, which would score its share of the rows.
+    return {"loss": loss, "accuracy": jnp.where(jnp.isnan(loss), jnp.nan, accuracy)}
 
 
-def regression_metrics(predictions: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-    return {
-        "loss": optax.l2_loss(predictions, targets).mean(),
-        "mae": jnp.abs(predictions - targets).mean(),
-    }
+def regression_metrics(
+    predictions: jax.Array, targets: jax.Array, scale: np.ndarray
+) -> dict[str, jax.Array]:
+    """The loss of scaled targets, and the mean absolute error in their own units."""
+    errors = jnp.abs(predictions - targets).reshape(len(targets), -1).mean(axis=0)
+    return {"loss": optax.l2_loss(predictions, targets).mean(), "mae": (errors * scale).mean()}

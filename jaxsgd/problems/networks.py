@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.core.fingerprint import label
 from jaxsgd.training.data import PyTree
 from jaxsgd.training.settings import as_count
 
 Function = str | Callable[..., jax.Array]
 
+_NOTE = "activation: "
 INITIALIZERS = {
     "xavier": jax.nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"),
     "he": jax.nn.initializers.variance_scaling(2.0, "fan_in", "normal"),
@@ -53,15 +55,43 @@ def forward(params: PyTree, x: jax.Array, activation: Function = "relu") -> jax.
     """Apply one layer, or a list of them."""
     *hidden, last = _layers(params)
     for layer in hidden:
-        x = choose("activation", activation, ACTIVATIONS)(_affine(layer, x))
+        x = _activation(last, activation)(_affine(layer, x))
     return _affine(last, x)
 
 
+def note_activation(layers: list[dict[str, Any]], activation: Function) -> list[dict[str, Any]]:
+    """Write the activation into the parameters, so that they are never used with another.
+
+    It is a key with no array, which JAX, Optax and stores all carry along.
+    """
+    return [*layers[:-1], layers[-1] | {_NOTE + _name(activation): None}]
+
+
 def penalize(loss: jax.Array, params: PyTree, l2: Any) -> jax.Array:
-    """Add `l2 / 2` times the squared weights. Biases go free, and a fixed 0 adds no work."""
-    if isinstance(l2, int | float) and l2 == 0:
+    """Add `l2 / 2` times the squared weights. Biases go free, and `None` adds no work."""
+    if l2 is None:
         return loss
     return loss + l2 / 2 * sum(jnp.sum(layer["w"] ** 2) for layer in _layers(params))
+
+
+def _name(activation: Function) -> str:
+    if isinstance(activation, str):
+        return activation
+    names = (name for name, function in ACTIVATIONS.items() if function is activation)
+    return next(names, None) or f"function {label(activation)}"
+
+
+def _activation(last: Mapping[str, Any], given: Function) -> Callable[..., jax.Array]:
+    """The activation that the parameters name, if they do, and otherwise the given one."""
+    noted = next((key.removeprefix(_NOTE) for key in last if key.startswith(_NOTE)), None)
+    if noted in (None, _name(given)):
+        return choose("activation", given, ACTIVATIONS)
+    if noted not in ACTIVATIONS:
+        raise ValueError(
+            f"these parameters were trained with the {noted} as their activation. Give it to the "
+            "problem first, with problem.bind(activation=...)."
+        )
+    return ACTIVATIONS[noted]
 
 
 def _layers(params: PyTree) -> Sequence[Mapping[str, jax.Array]]:

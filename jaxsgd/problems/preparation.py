@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.problems.inputs import as_features, column_names
@@ -12,6 +13,7 @@ from jaxsgd.training.sampling import as_seed
 
 Rows = tuple[np.ndarray, np.ndarray]
 SCALINGS = ("standard", "minmax", None)
+_HALVES = np.float16, jnp.bfloat16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,12 +34,14 @@ class Scaler:
         """Fit `"standard"` (mean 0 and variance 1), `"minmax"` (from 0 to 1) or no scaling."""
         if scaling not in SCALINGS:
             raise ValueError(f"scaling must be one of {SCALINGS}, got {scaling!r}.")
-        columns, x = column_names(x), as_features(x, "x")
+        columns, dtype, x = column_names(x), getattr(x, "dtype", None), as_features(x, "x")
         low, span = x.min(axis=0), np.ptp(x, axis=0)
         if scaling is None:
             return cls(np.zeros_like(low), np.ones_like(low), columns)
         shift, scale = (x.mean(axis=0), x.std(axis=0)) if scaling == "standard" else (low, span)
-        varies = span > 4 * np.spacing(np.abs(low))  # Less is rounding, as in 0.1 + 0.2 and 0.3.
+        varies = span > 4 * _rounding_steps(
+            low, x.max(axis=0), dtype
+        )  # Not as 0.1 + 0.2 and 0.3 do.
         return cls(np.where(varies, shift, low), np.where(varies, scale, 1.0), columns)
 
     def __call__(self, x: Any, name: str = "x") -> np.ndarray:
@@ -50,6 +54,22 @@ class Scaler:
             )
         shifted = x - self.shift
         return np.divide(shifted, self.scale, out=shifted)  # In place, as x may be large.
+
+
+def _rounding_steps(low: np.ndarray, high: np.ndarray, dtype: Any) -> np.ndarray:
+    """The gap between neighbouring numbers of each column, in the type that it was made in.
+
+    A list or a table of mixed types hides that it was float32, so its values must tell. Whole
+    numbers are taken as exact.
+    """
+    is_half = dtype in _HALVES
+    narrow = dtype if is_half else np.float32
+    ends = np.array([low, high])
+    with np.errstate(over="ignore"):
+        is_narrow = (ends.astype(narrow) == ends).all(axis=0) & (ends % 1 != 0).any(axis=0)
+    # A half-precision number has so few digits that only its last can be put down to rounding.
+    eps = float(jnp.finfo(narrow).eps) / (4 if is_half else 1)
+    return np.spacing(np.abs(low)) * np.where(is_narrow, eps / np.finfo(float).eps, 1)
 
 
 def prepare(
@@ -65,7 +85,7 @@ def prepare(
 
     `read(y, name)` gives class indices, by which the split is then stratified, or real targets.
     """
-    columns, held = column_names(x), None
+    columns, dtype, held = column_names(x), getattr(x, "dtype", None), None
     x, y = _pair(as_features(x, "x"), read(y, "y"), "x", "y")
     if isinstance(validation, tuple | list) and len(validation) == 2:
         held = validation[0], read(validation[1], "y_val")
@@ -77,7 +97,8 @@ def prepare(
         strata = y if y.dtype.kind == "i" else np.zeros(len(y), int)
         if (chosen := _hold_out(strata, validation, seed)).any():
             held, x, y = (x[chosen], y[chosen]), x[~chosen], y[~chosen]
-    scaler = dataclasses.replace(Scaler.fit(x, scaling), columns=columns)
+    scaler = Scaler.fit(x.astype(dtype) if dtype in _HALVES else x, scaling)
+    scaler = dataclasses.replace(scaler, columns=columns)
     sets = {"val": _pair(scaler(held[0], "x_val"), held[1], "x_val", "y_val")} if held else {}
     return (scaler(x), y), sets, scaler
 

@@ -32,11 +32,13 @@ class Supervised(Problem):
 
     Attributes:
         scaler: Maps raw features to the model's inputs.
+        target_scaler: Maps raw targets to the model's outputs, or `None` for a classifier.
         classes: The labels in the order of the model's outputs, or `None` for a regression.
         activation: The hidden layers' activation, unless another is bound.
     """
 
     scaler: Scaler
+    target_scaler: Scaler | None = None
     classes: np.ndarray | None = None
     activation: Function = "relu"
 
@@ -50,7 +52,10 @@ class Supervised(Problem):
         """The label or the target of each row of raw features. `params` may be a `Run`."""
         outputs = self._outputs(params, x)
         if self.classes is None:
-            return np.asarray(outputs)
+            scaler = self.target_scaler
+            return (
+                np.asarray(outputs) * scaler.scale + scaler.shift if scaler else np.asarray(outputs)
+            )
         if len(lost := np.argwhere(np.isnan(outputs))):
             raise ValueError(
                 f"the model's output is NaN for row {lost[0, 0]}, so no class is the likeliest. "
@@ -89,8 +94,9 @@ def linear_regression(
 ) -> Supervised:
     """Least squares for one target or several: the loss is half the mean squared error.
 
-    It records `val_loss` and `val_mae`. Targets are not scaled. The options and the parameters are
-    those of `logistic_regression`.
+    Targets are scaled like the features, and the losses are those of the scaled targets. `val_mae`
+    and `predict` are in the targets' own units. The options and the parameters are those of
+    `logistic_regression`.
 
     >>> import jaxsgd as sg
     >>> problem = linear_regression([0, 1, 2, 3], [1, 3, 5, 7], validation=0)
@@ -101,15 +107,21 @@ def linear_regression(
     _check(init, l2)
     read = functools.partial(as_targets, columns=column_names(y))
     data, sets, scaler = prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
+    targets = Scaler.fit(data[1], scaling)
 
-    def loss(params: PyTree, batch: Any, l2: Any = l2) -> jax.Array:
+    def scaled(rows: Rows) -> Rows:
+        return rows[0], targets(rows[1], "y").reshape(rows[1].shape)
+
+    data, sets = scaled(data), {name: scaled(rows) for name, rows in sets.items()}
+
+    def loss(params: PyTree, batch: Any, l2: Any = l2 or None) -> jax.Array:
         return penalize(optax.l2_loss(forward(params, batch[0]), batch[1]).mean(), params, l2)
 
     def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
-        return regression_metrics(forward(params, batch[0]), batch[1])
+        return regression_metrics(forward(params, batch[0]), batch[1], targets.scale)
 
     initialize = _linear(len(scaler.shift), data[1].shape[1:], init)
-    return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler)
+    return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler, target_scaler=targets)
 
 
 def logistic_regression(
@@ -148,7 +160,7 @@ def logistic_regression(
     _check(init, l2)
     classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
 
-    def loss(params: PyTree, batch: Any, l2: Any = l2) -> jax.Array:
+    def loss(params: PyTree, batch: Any, l2: Any = l2 or None) -> jax.Array:
         return penalize(cross_entropy(forward(params, batch[0]), batch[1]), params, l2)
 
     def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
@@ -193,13 +205,20 @@ def mlp_classifier(
     classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
     features, logits = len(scaler.shift), _logits(classes)
 
-    def initialize(key: jax.Array, hidden: Any = hidden, init_scale: Any = 1.0) -> PyTree:
+    usual = activation
+
+    def initialize(
+        key: jax.Array, hidden: Any = hidden, init_scale: Any = 1.0, activation: Any = activation
+    ) -> PyTree:
         widths = networks.as_widths(hidden)
         inputs, outputs = [features, *widths], [*((width,) for width in widths), logits]
         layers = zip(jax.random.split(key, len(inputs)), inputs, outputs, strict=True)
-        return [dense(*layer, init, init_scale) for layer in layers]
+        params = [dense(*layer, init, init_scale) for layer in layers]
+        return params if activation == usual else networks.note_activation(params, activation)
 
-    def loss(params: PyTree, batch: Any, activation: Any = activation, l2: Any = l2) -> jax.Array:
+    def loss(
+        params: PyTree, batch: Any, activation: Any = activation, l2: Any = l2 or None
+    ) -> jax.Array:
         return penalize(cross_entropy(forward(params, batch[0], activation), batch[1]), params, l2)
 
     def evaluate(params: PyTree, batch: Any, activation: Any = activation) -> dict[str, jax.Array]:

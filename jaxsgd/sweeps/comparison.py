@@ -18,11 +18,11 @@ class Entry:
 
     Attributes:
         config: Its best configuration; `None` if none finished well on every seed.
-        scores: That configuration's score for each seed.
+        scores: That configuration's score for each of the seeds that all optimizers have finished.
         score: Their `mean`, with an interval from `low` to `high`.
         gap: How much worse it is than the leader, likewise; `None` for the leader.
         separated: Whether the leader is shown to be better.
-        configs: The number of configurations that it was given.
+        configs, runs: The numbers of configurations and of runs that it was given.
         steps: The steps that all of its runs took.
         contenders: The number of configurations that luck could have made its best.
         diverged, pending: The numbers of its runs with these statuses.
@@ -36,6 +36,7 @@ class Entry:
     scores: np.ndarray
     score: Estimate
     configs: int
+    runs: int
     steps: int
     diverged: int
     pending: int
@@ -48,7 +49,6 @@ class Entry:
     @property
     def flags(self) -> list[str]:
         """Reasons to doubt that the optimizer is well tuned."""
-        runs = self.configs * len(self.scores)
         flags = [
             f"best {name} is at the {end} edge of its range" for name, end in self.edges.items()
         ]
@@ -56,11 +56,11 @@ class Entry:
             flags.append("best configuration is next to one that diverged")
         if self.config is None:
             flags.append(
-                f"no configuration finished well on every seed ({self.diverged:,} of {runs:,} runs "
-                "diverged)"
+                f"no configuration finished well on every seed ({self.diverged:,} of "
+                f"{self.runs:,} runs diverged)"
             )
         if self.pending:
-            flags.append(f"{self.pending:,} of {runs:,} runs are pending")
+            flags.append(f"{self.pending:,} of {self.runs:,} runs are pending")
         return flags
 
 

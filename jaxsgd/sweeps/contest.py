@@ -10,7 +10,15 @@ from jaxsgd.sweeps.comparison import Comparison, Entry
 from jaxsgd.sweeps.intervals import Estimate, Sample
 from jaxsgd.sweeps.labels import Table
 from jaxsgd.sweeps.ledger import Book
-from jaxsgd.sweeps.scores import DIVERGED, PENDING, Criterion, lowest, seed_mean
+from jaxsgd.sweeps.scores import (
+    DIVERGED,
+    PENDING,
+    Criterion,
+    lowest,
+    on_seeds,
+    seed_mean,
+    shared_seeds,
+)
 
 _ULPS = 8  # Two implementations of one rule may differ by this much on every seed.
 
@@ -23,7 +31,8 @@ class _Tuned(NamedTuple):
 def compare(table: Table, tuning: Criterion, report: Criterion, level: float) -> Comparison:
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95; got {level}.")
-    field = [_tune(name, part, tuning, report, level) for name, part in table.by_space().items()]
+    shared = shared_seeds(table.join(tuning.costs))
+    field = [_tune(*space, shared, tuning, report, level) for space in table.by_space().items()]
     field.sort(key=lambda tuned: tuned.sample.costs.mean() if tuned.sample else np.inf)
     (leader, lead), *rivals = field
     if lead is None:
@@ -33,7 +42,7 @@ def compare(table: Table, tuning: Criterion, report: Criterion, level: float) ->
     def against_leader(entry: Entry, sample: Sample | None) -> Entry:
         if sample is None:
             gap = Estimate(abs(entry.score.mean), np.nan, np.nan)
-            separated = seeds > 1 and entry.diverged == entry.configs * seeds
+            separated = seeds > 1 and entry.diverged == entry.runs
         else:
             gap = intervals.gap_interval(lead, sample, level, measured)
             separated = gap.low > 0
@@ -44,8 +53,10 @@ def compare(table: Table, tuning: Criterion, report: Criterion, level: float) ->
     return Comparison(tuning.metric, report.metric, mode, level, seeds, entries)
 
 
-def _tune(name: str, table: Table, tuning: Criterion, report: Criterion, level: float) -> _Tuned:
-    costs, reported = table.join(tuning.costs), table.join(report.costs)
+def _tune(
+    name: str, table: Table, seeds: np.ndarray, tuning: Criterion, report: Criterion, level: float
+) -> _Tuned:
+    costs, reported = (on_seeds(table.join(x.costs), seeds) for x in (tuning, report))
     codes = table.join(Book.status_codes)
     means = np.where(np.isinf(reported).any(axis=1), np.inf, seed_mean(costs))
     failure = report.sign * np.inf if np.isinf(means).all() else np.nan
@@ -56,6 +67,7 @@ def _tune(name: str, table: Table, tuning: Criterion, report: Criterion, level: 
         scores=np.full(costs.shape[1], failure),
         score=Estimate(failure, np.nan, np.nan),
         configs=len(costs),
+        runs=codes.size,
         steps=int(table.join(_steps_taken).sum(dtype=np.int64)),
         diverged=int((codes == DIVERGED).sum()),
         pending=int((codes == PENDING).sum()),

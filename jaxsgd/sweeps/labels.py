@@ -53,9 +53,11 @@ class Table:
         return ", ".join(f"{n:,} {status}" for n, status in zip(counts, STATUSES, strict=True) if n)
 
     def nothing_finished(self, metric: str) -> ValueError:
+        statuses, remedy = self.show_statuses(), "If runs diverged, try smaller learning rates."
+        if "pending" in statuses:
+            remedy = "Finish the sweep, or use sel to choose runs that share their seeds."
         return ValueError(
-            f"no configuration has a finite {metric} on every seed ({self.show_statuses()}). If "
-            "runs diverged, try smaller learning rates."
+            f"no configuration has a finite {metric} on every seed ({statuses}). {remedy}"
         )
 
     def find(self, config: int) -> tuple[Book, int]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.engines.cost import nbytes
+from jaxsgd.core.fingerprint import is_key
+from jaxsgd.core.jaxprs import nbytes
 from jaxsgd.training.data import PyTree
 
 
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         paths, structure = jax.tree.flatten_with_path(tree)
         leaves = []
         for (path, leaf), array in zip(paths, to_plain(tree), strict=True):
-            key_type = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
+            key_type = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
             name, keys = jax.tree_util.keystr(path), tuple(map(_key, path))
             leaves.append(Leaf(name, keys, array.shape, array.dtype, key_type, type(leaf) is float))
         return cls(structure, tuple(leaves))
@@ -60,7 +60,7 @@ def to_plain(tree: PyTree) -> list[Any]:
     def plain(leaf: Any) -> Any:
         if isinstance(leaf, float | np.ndarray | np.generic):
             return np.asarray(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))
-        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
     return list(map(plain, jax.tree.leaves(tree)))
 
@@ -70,7 +70,3 @@ def _key(entry: Any) -> Any:
     return next(
         (getattr(entry, x) for x in ("key", "name", "idx") if hasattr(entry, x)), str(entry)
     )
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -2,8 +2,7 @@
 
 import math
 
-import psutil
-
+from jaxsgd.core.memory import free_bytes, show_bytes
 from jaxsgd.sweeps.ledger import history_dtype
 from jaxsgd.sweeps.program import Program
 
@@ -17,23 +16,13 @@ def kept_bytes(program: Program, configs: int, seeds: int, *, parked: bool) -> i
     )
     run = len(program.records) * record + program.outcome.nbytes + parked * program.carry.nbytes
     return configs * (
-        seeds * (run + _BOOKKEEPING) + _BOOKKEEPING * (2 + len(program.recipe.floats))
+        seeds * (run + _BOOKKEEPING) + _BOOKKEEPING * (2 + 2 * len(program.constants))
     )
 
 
 def require_memory(needed: int, runs: int) -> None:
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_bytes()):
         raise MemoryError(
             f"{runs:,} runs need about {show_bytes(needed)} of memory, and {show_bytes(free)} is "
             "free. Use fewer points or seeds, a larger record_every, or keep_params=False."
         )
-
-
-def show_bytes(count: float) -> str:
-    """Write a size for people.
-
-    >>> show_bytes(2_500_000)
-    '2.5 MB'
-    """
-    power = min(int(math.log10(max(count, 1))) // 3, 5)
-    return f"{count / 1000**power:,.1f} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

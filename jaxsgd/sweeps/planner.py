@@ -2,44 +2,58 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxsgd.core.jaxprs import nbytes
+from jaxsgd.core.memory import show_bytes
+from jaxsgd.core.traces import NeedsValues, Signature
+from jaxsgd.core.tracing import Scope, Tracing
 from jaxsgd.engines.choice import ENGINES, choose
-from jaxsgd.engines.interface import Engine, Stage, Tile
-from jaxsgd.sweeps.digests import digest
+from jaxsgd.engines.interface import Engine, Tile
 from jaxsgd.sweeps.halving import Halving
-from jaxsgd.sweeps.layout import Layout
-from jaxsgd.sweeps.memory import kept_bytes, require_memory, show_bytes
-from jaxsgd.sweeps.program import Program, Recipe, build_optimizer, factory_parameters
+from jaxsgd.sweeps.layout import Layout, to_plain
+from jaxsgd.sweeps.memory import kept_bytes, require_memory
+from jaxsgd.sweeps.program import Program, Recipe
 from jaxsgd.sweeps.spaces import Points, Space
-from jaxsgd.training.cache import cached, remember
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.metrics import require_metric
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.optimizer import Optimizer, as_optimizer
+from jaxsgd.training.problem import (
+    Problem,
+    parameters,
+    require_evaluation,
+    with_batch_size,
+    with_handles,
+)
+from jaxsgd.training.records import with_probe_handles
 from jaxsgd.training.sampling import as_seed
-from jaxsgd.training.settings import as_count, resolve
+from jaxsgd.training.settings import Settings, as_count, resolve
 
 _RESERVED = {"config", "seed", "step", "steps", "optimizer", "status"}
-_NEEDS_A_VALUE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 _LARGE = 10_000  # Runs. A sweep with more is sized up from its first points before it is expanded.
 
 
 class Group(NamedTuple):
-    """Configurations that share one compiled program."""
+    """Configurations that share one compiled program.
+
+    Attributes:
+        settings: With the user's own probes, where the program has handles.
+        scope: This call's traces and constants.
+        arrays: The inputs that all its runs share: the closed-over arrays, then the problem's.
+    """
 
     space: str
     points: Points
+    settings: Settings
     program: Program
+    scope: Scope
+    arrays: list[Any]
     engine: Engine
     reason: str
     tile: Tile
@@ -51,7 +65,8 @@ class Plan:
 
     Attributes:
         groups: Each has its `space`, its `engine` and the `reason` for it, and its `tile`.
-        memory: The estimated bytes, for the results and for the tiles in flight.
+        memory: The estimated bytes, for the results, the tiles in flight and the arrays that the
+            functions close over.
         notes: What the planner had to do that costs time.
     """
 
@@ -106,35 +121,36 @@ def make_plan(
     engine: str,
     halving: Halving | None,
     keep_params: bool,
-    retrace: bool = False,
 ) -> Plan:
-    """Check a request and plan it. With `retrace`, no earlier trace of a function is trusted."""
+    """Check a request and plan it."""
     named = _named(spaces)
     _check_request(problem, named, options, engine, halving)
     seed_list = None if isinstance(seeds, numbers.Number) else _seed_list(seeds)
     seed_count = as_count("seeds", seeds) if seed_list is None else len(seed_list)
-    tracer = _Tracer(problem, options, keep_params, retrace)
+    runs = seed_count * sum(space.size for space in named.values())
 
     def kept(program: Program, configs: int) -> int:
         return kept_bytes(program, configs, seed_count, parked=halving is not None)
 
-    runs = seed_count * sum(space.size for space in named.values())
-    if runs > _LARGE:
-        firsts = [(s, next(tracer.programs(s, next(s.groups(1))))[1]) for s in named.values()]
-        require_memory(sum(kept(program, space.size) for space, program in firsts), runs)
-
     groups, offset = [], 0
-    for name, space in named.items():
-        for whole in space.groups():
-            for points, program in tracer.programs(space, whole):
-                _check_program(program, points, halving)
-                grid = program.cost, seed_count, len(points.indices)
-                chosen = choose(engine, program.advance(), *grid)
+    with Tracing() as tracing:
+        tracer = _Tracer(problem, options, keep_params, tracing)
+        if runs > _LARGE:
+            firsts = [(s, next(tracer.programs(s, next(s.groups(1))))) for s in named.values()]
+            require_memory(sum(kept(first.program, space.size) for space, first in firsts), runs)
+        for name, space in named.items():
+            for found in (x for whole in space.groups() for x in tracer.programs(space, whole)):
+                points, program = found.points, found.program
+                _check_records(program, points, halving)
+                chosen = choose(
+                    engine, program.advance, program.cost, seed_count, len(points.indices)
+                )
                 points = points._replace(indices=points.indices + offset)
-                groups.append(Group(name, points, program, *chosen))
-        offset += space.size
+                groups.append(Group(name, points, *found[1:], *chosen))
+            offset += space.size
+    closed_over = {id(x): nbytes(x) for group in groups for x in group.scope.arrays.values()}
     memory = sum(kept(group.program, len(group.points.indices)) for group in groups)
-    memory += max(map(_in_flight, groups))
+    memory += max(map(_in_flight, groups)) + sum(closed_over.values())
     require_memory(memory, runs)
     for note in tracer.notes:
         warnings.warn(note, stacklevel=3)
@@ -142,72 +158,87 @@ def make_plan(
     return Plan(problem, seed_list, groups, halving, memory, list(tracer.notes))
 
 
-class _Tracer:
-    """Makes the programs of a sweep, or finds them in the cache."""
+class _Found(NamedTuple):
+    """The fields of a `Group` that come from tracing."""
 
-    def __init__(self, problem: Problem, options: dict[str, Any], keep: bool, retrace: bool):
-        self._problem, self._options, self._keep, self._retrace = problem, options, keep, retrace
-        self._layout, self._accepted = Layout.of(problem), tuple(sorted(problem.accepts))
+    points: Points
+    settings: Settings
+    program: Program
+    scope: Scope
+    arrays: list[Any]
+
+
+class _Tracer:
+    """Traces the user's functions for each group of a sweep, and finds or makes its program."""
+
+    def __init__(self, problem: Problem, options: dict[str, Any], keep: bool, tracing: Tracing):
+        self._problem, self._options, self._keep, self._tracing = problem, options, keep, tracing
+        self._accepted = problem.accepts
         self.notes: dict[str, None] = {}
 
-    def programs(self, space: Space, points: Points) -> Iterator[tuple[Points, Program]]:
+    def programs(self, space: Space, points: Points) -> Iterator[_Found]:
         """One program for the points, or one for each value of a float that cannot be traced."""
+        try:
+            yield self._program(space, points)
+            return
+        except NeedsValues as needed:
+            parts, names = list(points.make_static(needed.names)), " and ".join(needed.names)
+        if len(parts) > 1:
+            self.notes[
+                f"{names} cannot be traced: {space.name} or the problem needs the value in "
+                "Python. Each value gets a compilation of its own. The schedules in "
+                "jaxsgd.schedules, and jnp.where in place of if, avoid that."
+            ] = None
+        for part in parts:
+            yield from self.programs(space, part)
+
+    def _program(self, space: Space, points: Points) -> _Found:
         options = self._options | {n: v for n, v in points.static.items() if n == "batch_size"}
         settings, steps = resolve(self._problem, **options)
-        floats = tuple(sorted(points.floats))
+        tracing = Tracing(self._tracing)
+        values = {name: tracing.refer_to_floats(name, x) for name, x in points.floats.items()}
+        for name, value in points.static.items():
+            is_plain = type(value) in (type(None), bool, int)
+            values[name] = value if is_plain else tracing.refer_to_object(name, value)
+        problem = with_batch_size(self._problem, settings.batch_size)
+        problem = problem.bind(**{n: x for n, x in values.items() if n in self._accepted})
+        problem = with_handles(problem, tracing)
+
+        def arguments(values: dict[str, Any]) -> dict[str, Any]:
+            """What the factory declares. With `**kwargs` it gets what is left over too."""
+            declared, takes_any = _factory_parameters(space.factory)
+            offered = {"total_steps": steps}
+            offered |= {"batch_size": settings.batch_size} if settings.batch_size else {}
+            spare = values.keys() - {*self._accepted, "batch_size"} if takes_any else ()
+            return {n: x for n, x in (offered | values).items() if n in declared or n in spare}
+
+        for index in _telling(points):  # Traced values escape the factory's own checks.
+            as_optimizer(space.factory(**arguments(points.at(index))))
+        optimizer = Optimizer.from_factory(space.factory, arguments(values), tracing)
         recipe = Recipe(
-            self._layout,
-            self._accepted,
-            space.factory,
-            points.static,
-            floats,
-            settings,
+            Layout.of(problem),
+            Signature.of(Optimizer, [optimizer])[0],
+            with_probe_handles(settings, tracing),
             steps,
             self._keep,
         )
-        build = functools.partial(_build, recipe, points.at(0))
-        if self._retrace:
-            program = build()
-        else:
-            with cached(recipe, build) as (program, _):
-                pass
-        if isinstance(program, Program):
-            yield points, program
-            return
-        self.notes[
-            f"{' and '.join(program)} cannot be traced: {space.name} or the problem needs the "
-            "value in Python. Each value gets a compilation of its own. The schedules in "
-            "jaxsgd.schedules, and jnp.where in place of if, avoid that."
-        ] = None
-        for part in points.make_static(program):
-            yield from self.programs(space, part)
+        program, scope = tracing.build(recipe, functools.partial(Program, recipe, optimizer))
+        arrays = to_plain([list(scope.arrays.values()), problem])
+        return _Found(points, settings, program, scope, arrays)
 
 
-def _build(recipe: Recipe, example: dict[str, Any]) -> Program | list[str]:
-    """The program, or the names of the floats whose values Python code needs."""
-
-    def traces(floats: tuple[str, ...]) -> Program | None:
-        static = {name: value for name, value in example.items() if name not in floats}
-        try:
-            return Program(recipe._replace(static=static, floats=floats), _share)
-        except _NEEDS_A_VALUE:
-            if not floats:
-                raise
-            return None
-
-    program = traces(recipe.floats)
-    if program is not None:
-        program.advance()  # Now, while the cache is watching what tracing touches.
-        return program
-    traces(())  # If this fails too, the floats are not to blame.
-    return [name for name in recipe.floats if traces((name,)) is None] or list(recipe.floats)
+def _telling(points: Points) -> set[int]:
+    """The configurations that have the lowest, the highest and the least positive of each float."""
+    ranked = (y for x in points.floats.values() for y in (x, -x, np.where(x > 0, x, np.inf)))
+    return {int(values.argmin()) for values in ranked}
 
 
-def _share(stage: Stage) -> Stage:
-    """The first stage that was seen to compute the same, with what has been compiled for it."""
-    return remember(
-        (digest(stage.jaxpr), stage.inputs, stage.outputs, *stage.jaxpr.in_avals), stage
-    )
+def _factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:
+    """The names that a factory declares, and whether it takes others too."""
+    kinds = {parameter.kind for parameter in inspect.signature(factory).parameters.values()}
+    bound = factory.keywords if isinstance(factory, functools.partial) else {}
+    declared = parameters(factory).keys() - (bound.keys() & {"total_steps", "batch_size"})
+    return declared, inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def _in_flight(group: Group) -> int:
@@ -263,9 +294,10 @@ def _check_request(
         raise TypeError(f'halving must be like jaxsgd.Halving("val_loss"), got {halving!r}.')
     if "sharding" in options:
         raise TypeError("sharding is for train. A sweep spreads its runs over the devices itself.")
+    require_evaluation(problem, [name for space in spaces.values() for name in space.axes])
     accepted = problem.accepts | {"batch_size"}
     for name, space in spaces.items():
-        declared, takes_any = factory_parameters(space.factory)
+        declared, takes_any = _factory_parameters(space.factory)
         if reserved := space.axes.keys() & _RESERVED:
             raise ValueError(f"{reserved.pop()!r} cannot name a hyperparameter: results use it.")
         if not takes_any and (unknown := space.axes.keys() - {*declared, *accepted}):
@@ -279,11 +311,7 @@ def _check_request(
             raise ValueError(f"batch_size of {name!r} holds floats. Use whole numbers, such as 32.")
 
 
-def _check_program(program: Program, points: Points, halving: Any) -> None:
-    # Traced values escape the factory's own checks, so show it the extremes of each.
-    extremes = {int(at) for x in points.floats.values() for at in (x.argmin(), x.argmax())}
-    for index in extremes:
-        build_optimizer(program.recipe, points.at(index))
+def _check_records(program: Program, points: Points, halving: Any) -> None:
     record = program.record.structure.unflatten(program.record.leaves)
     if clash := record.keys() & points.at(0).keys():
         raise ValueError(f"{clash.pop()!r} names a hyperparameter and a record. Rename one.")

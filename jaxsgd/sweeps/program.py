@@ -1,27 +1,32 @@
 """The traced program of one group of runs."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxsgd.core.cache import CACHE
+from jaxsgd.core.fingerprint import fingerprint
+from jaxsgd.core.jaxprs import Graph
+from jaxsgd.core.tracing import Scope
 from jaxsgd.engines.cost import Cost, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
-from jaxsgd.sweeps.digests import digest
 from jaxsgd.sweeps.layout import Layout
 from jaxsgd.sweeps.tracing import Traced, depends, trace
 from jaxsgd.training import step
 from jaxsgd.training.loop import advance
-from jaxsgd.training.problem import Problem, parameters
-from jaxsgd.training.records import as_optimizer, eval_params, outcome, record
+from jaxsgd.training.optimizer import Optimizer
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.records import eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, Trial
 from jaxsgd.training.timeline import EqualLegs, Legs, capacity, record_steps
 
+_SEED = Layout.of(np.uint32(0))
 _FEED_ROWS = 2**15
 _RECORD_BYTES = 2**13  # For each run in a segment.
 _MAX_ROOM = 2**20
@@ -32,113 +37,119 @@ _UNROLL_FROM = (
 
 
 class Recipe(NamedTuple):
-    """All that decides a program. The values of floats, seeds and data are its inputs."""
+    """All that decides a program, apart from what the user's functions compute.
+
+    The problem, the optimizer and the settings hold handles in place of the user's objects.
+    """
 
     problem: Layout
-    accepted: tuple[str, ...]
-    factory: Callable[..., Any]
-    static: dict[str, Any]
-    floats: tuple[str, ...]
+    optimizer: Hashable
     settings: Settings
     steps: int
     keep_params: bool
 
 
 class Program:
-    """The stages of a run. Each takes the seed, the floats and the problem's arrays first.
+    """The stages of a run. Each takes the seed, the constants and the problem's arrays first.
 
     Attributes:
-        initialize: Gives the model, from the `model_floats` alone. Groups can share it.
+        constants: The names of the constants: the numbers of the scope, and then its arrays.
+        initialize: Gives the model, from the `model_constants` alone. Groups can share it.
         begin: From the model to the carry.
+        advance: From the carry, the rows and the legs to the carry and the records.
         finish: From the carry to the outcome.
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
-        digests: Of the user's functions one by one, so that a store can tell which has changed.
+        digests: For each of the user's functions, a digest of its trace and the closed-over arrays
+            that it reads, so that a store can tell which has changed.
         room: The most steps in a segment.
         pace: The seconds that one step of a tile was last seen to take, by engine and tile.
     """
 
-    def __init__(self, recipe: Recipe, share: Callable[[Stage], Stage]) -> None:
-        self.recipe, settings = recipe, recipe.settings
+    def __init__(self, recipe: Recipe, optimizer: Optimizer, scope: Scope) -> None:
+        self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
         self.records = record_steps(0, recipe.steps, settings.record_every)
-        floats = dict.fromkeys(sorted(recipe.floats), 0.0)
-        self._given = Layout.of(np.uint32(0)), Layout.of(floats), recipe.problem
         self.pace: dict[Any, float] = {}
+        self.constants = scope.names
+        self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
 
-        self.model_floats = tuple(name for name in floats if name in recipe.accepted)
-        model = trace(
-            self._model,
-            self._given[0],
-            Layout.of({name: floats[name] for name in self.model_floats}),
-            recipe.problem,
-        )
-        begin = self._trace(lambda trial, model: (step.begin(trial, *model),), *model.results)
+        self.model_constants = sorted(self._trace(scope, _model)[1], key=self.constants.index)
+        model = self._trace(scope, _model, constants=self.model_constants)
+        begin = self._trace(scope, lambda t, model: (step.begin(t, *model),), *model[0].results)[0]
         (self.carry,) = begin.results
-        parts = {"init": model} | self._trace_parts()
-        self.digests = {name: digest(traced) for name, traced in parts.items()}
-        finish = self._trace(self._outcome, self.carry)
-        self.record, self.outcome = parts["evaluate or probes"].results[0], finish.results[0]
-        self.carry_axes = self._carry_axes(begin, parts["optimizer"])
+        parts = {"init": model} | self._trace_parts(scope)
+        self.digests = {
+            name: (traced.digest(), sorted(read & scope.arrays.keys()))
+            for name, (traced, read) in parts.items()
+        }
+        traces = {name: traced for name, (traced, _) in parts.items()}
+        finish = self._trace(scope, self._outcome, self.carry)[0]
+        self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]
+        self.carry_axes = self._carry_axes(begin, traces["optimizer"])
 
         most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_ROOM
         most_legs = max(1, _RECORD_BYTES // self.record.nbytes)
         most = min(max(most, 16), most_legs * settings.record_every)
         self.room, self.max_legs = capacity(recipe.steps, settings.record_every, most)
-        self.cost = self._cost(parts)
+        self.cost = self._cost(traces)
 
-        by_config = [False] + [True] * len(self.model_floats) + [False] * len(recipe.problem.leaves)
-        model_axes = Axes(seed=True, config=any(depends(model.jaxpr, by_config)))
-        self.initialize = share(self._stage(model, [], [model_axes]))
+        model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
+        self.initialize = _share(self._stage(model[0], [], [model_axes]))
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
         self.finish = self._stage(finish, [self.carry_axes], [BY_RUN])
-        self.order = share(self._order()) if settings.sampler else None
-        self._advance: dict[EqualLegs | None, Stage] = {}
+        self.order = _share(self._order()) if settings.sampler else None
+        legs = Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)
+        self.advance = self._advance(scope, legs)
+        self._equal: dict[EqualLegs, Stage] = {}
 
-    def advance(self, legs: EqualLegs | None = None) -> Stage:
-        """From the carry, the rows and the legs to the carry and the records.
+    def advance_by(self, legs: EqualLegs, scope: Scope) -> Stage:
+        """Like `advance`, for legs that are part of the program. `scope` is the current call's."""
+        if legs not in self._equal:
+            self._equal[legs] = self._advance(scope, legs)
+        return self._equal[legs]
 
-        The legs are inputs, unless they are given here.
-        """
-        if legs not in self._advance:
-            unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
+    def _advance(self, scope: Scope, legs: Legs | EqualLegs) -> Stage:
+        unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
+        segment = functools.partial(advance, unroll=unroll, turned=isinstance(legs, Legs))
+        sampler = self.recipe.settings.sampler
+        rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
+        return self._stage(
+            self._trace(scope, segment, self.carry, Layout.of(rows), Layout.of(legs))[0],
+            [self.carry_axes, BY_SEED, SHARED],
+            [self.carry_axes, BY_RUN],
+            once=False,
+        )
 
-            segment = functools.partial(advance, unroll=unroll, turned=legs is None)
-            sampler = self.recipe.settings.sampler
-            rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
-            blank = legs or Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)
-            self._advance[legs] = self._stage(
-                self._trace(segment, self.carry, Layout.of(rows), Layout.of(blank)),
-                [self.carry_axes, BY_SEED, SHARED],
-                [self.carry_axes, BY_RUN],
-                once=False,
-            )
-        return self._advance[legs]
+    def _trace(
+        self,
+        scope: Scope,
+        function: Callable[..., Any],
+        *arguments: Layout,
+        constants: Sequence[str] | None = None,
+    ) -> tuple[Traced, set[str]]:
+        """Trace `function(trial, *arguments)`, and say which constants it reads."""
+        names = self.constants if constants is None else constants
+        read: set[str] = set()
 
-    def _trace(self, function: Callable[..., Any], *arguments: Layout) -> Traced:
-        def with_trial(seed: Any, floats: dict[str, Any], problem: Problem, *rest: Any) -> Any:
-            optimizer = build_optimizer(self.recipe, self.recipe.static | floats)
-            trial = Trial(self._bind(problem, floats), optimizer, self.recipe.settings, seed)
-            return function(trial, *rest)
+        def with_trial(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
+            with scope.supplying(given, read):
+                return function(Trial(problem, self._optimizer, self.recipe.settings, seed), *rest)
 
-        return trace(with_trial, *self._given, *arguments)
-
-    def _bind(self, problem: Problem, floats: dict[str, Any]) -> Problem:
-        values = _offered(self.recipe) | self.recipe.static | floats
-        return problem.bind(**{n: values[n] for n in self.recipe.accepted if n in values})
-
-    def _model(self, seed: Any, floats: dict[str, Any], problem: Problem) -> tuple[Any]:
-        return (self._bind(problem, floats).initialize(stream_key(seed, Stream.INIT)),)
+        blanks = OrderedDict((name, scope.arrays.get(name, 0.0)) for name in names)
+        return trace(with_trial, _SEED, Layout.of(blanks), self.recipe.problem, *arguments), read
 
     def _stage(
         self, traced: Traced, inputs: list[Any], outputs: list[Any], *, once: bool = True
     ) -> Stage:
-        return traced.stage([BY_SEED, BY_CONFIG, SHARED, *inputs], outputs, once=once)
+        names = (leaf.path[0] for leaf in traced.arguments[1].leaves)
+        constants = [BY_CONFIG if name in self._swept else SHARED for name in names]
+        return traced.stage([BY_SEED, constants, SHARED, *inputs], outputs, once=once)
 
     def _order(self) -> Stage:
         sampler = self.recipe.settings.sampler
         assert sampler is not None
         traced = trace(
             lambda seed, cursor: (sampler.batches(seed, cursor, self.room + 1),),
-            self._given[0],
+            _SEED,
             Layout.of(sampler.cursor(0)),
         )
         return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
@@ -153,31 +164,30 @@ class Program:
             best = {"step": best["step"], "value": best["value"]}
         return (kept | {"best": best, "first_loss": carry.guard.first_loss},)
 
-    def _trace_parts(self) -> dict[str, Traced]:
+    def _trace_parts(self, scope: Scope) -> dict[str, tuple[Traced, set[str]]]:
         sampler = self.recipe.settings.sampler
         rows = Layout.of(sampler and np.zeros(sampler.batch_size, np.int32))
-        data = self._trace(lambda t, c, rows: (step.fetch(t, c.step, rows),), self.carry, rows)
+        data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, rows)
+        (batch,) = data[0].results
 
         def loss(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
             key = stream_key(trial.seed, Stream.LOSS, carry.step)
             return step.gradient(trial, carry, batch, key)
 
-        def optimizer(trial: Trial, carry: Carry, value: Any, grads: Any) -> tuple[Any, ...]:
-            def stand_in(params: Any) -> jax.Array:  # For a line search: it depends on everything.
-                return value + sum(abs(leaf).sum() for leaf in jax.tree.leaves(params))
-
-            updates, opt_state = step.update(trial, carry, value, grads, stand_in)
+        def optimizer(trial: Trial, carry: Carry, batch: Any, value: Any, grads: Any) -> Any:
+            key = stream_key(trial.seed, Stream.LOSS, carry.step)
+            updates, opt_state = step.update(trial, carry, value, grads, batch, key)
             return carry._replace(opt_state=opt_state), updates, trial.optimizer.init(carry.params)
 
         def measures(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
             return record(trial, carry, batch)[1], eval_params(trial, carry)
 
-        gradient = self._trace(loss, self.carry, *data.results)
+        gradient = self._trace(scope, loss, self.carry, batch)
         return {
             "data": data,
             "loss": gradient,
-            "optimizer": self._trace(optimizer, self.carry, *gradient.results[:2]),
-            "evaluate or probes": self._trace(measures, self.carry, *data.results),
+            "optimizer": self._trace(scope, optimizer, self.carry, batch, *gradient[0].results[:2]),
+            "evaluate or probes": self._trace(scope, measures, self.carry, batch),
         }
 
     def _carry_axes(self, begin: Traced, optimizer: Traced) -> list[Axes]:
@@ -192,7 +202,7 @@ class Program:
             for name, leaf, own in zip(names, self.carry.leaves, first, strict=True)
         ]
         update = optimizer.jaxpr
-        before = sum(len(layout.leaves) for layout in self._given)
+        before = sum(len(layout.leaves) for layout in optimizer.arguments[:3])
         while True:
             marked = [True] * len(update.in_avals)
             marked[before : before + len(varies)] = varies
@@ -228,24 +238,11 @@ class Program:
         return (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
 
 
-def build_optimizer(recipe: Recipe, values: dict[str, Any]) -> Any:
-    """Call the factory with what it declares. With `**kwargs` it gets what is left over too."""
-    declared, takes_any = factory_parameters(recipe.factory)
-    offered = {"total_steps": recipe.steps} | _offered(recipe)
-    spare = {
-        n: v for n, v in values.items() if takes_any and n not in {*recipe.accepted, "batch_size"}
-    }
-    chosen = {name: value for name, value in (offered | values).items() if name in declared}
-    return as_optimizer(recipe.factory(**spare | chosen))
+def _model(trial: Trial) -> tuple[Any]:
+    return (trial.problem.initialize(stream_key(trial.seed, Stream.INIT)),)
 
 
-def _offered(recipe: Recipe) -> dict[str, Any]:
-    return {"batch_size": size} if (size := recipe.settings.batch_size) else {}
-
-
-def factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:
-    """The names that a factory declares, and whether it takes others too."""
-    kinds = {parameter.kind for parameter in inspect.signature(factory).parameters.values()}
-    bound = factory.keywords if isinstance(factory, functools.partial) else {}
-    declared = parameters(factory).keys() - (bound.keys() & {"total_steps", "batch_size"})
-    return declared, inspect.Parameter.VAR_KEYWORD in kinds
+def _share(stage: Stage) -> Stage:
+    """The first stage that was seen to compute the same, with what has been compiled for it."""
+    key = fingerprint(Graph.of(stage.jaxpr)), stage.inputs, stage.outputs, *stage.jaxpr.in_avals
+    return CACHE.setdefault(key, stage)

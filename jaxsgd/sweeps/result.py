@@ -14,7 +14,7 @@ from jaxsgd.sweeps.comparison import Comparison
 from jaxsgd.sweeps.intervals import deviation
 from jaxsgd.sweeps.ledger import STATUSES, Book, Ledger
 from jaxsgd.sweeps.markup import html_page
-from jaxsgd.sweeps.scores import DIVERGED, OK, Criterion, lowest, seed_mean
+from jaxsgd.sweeps.scores import DIVERGED, OK, Criterion, lowest, paired, seed_mean, shared_seeds
 from jaxsgd.sweeps.store.writer import save
 from jaxsgd.training.data import PyTree
 from jaxsgd.training.metrics import direction, require_metric
@@ -118,7 +118,10 @@ class Result:
         return self._table.label(criterion.sign * self._table.join(criterion.costs), metric)
 
     def best(self, metric: str, *, mode: str | None = None, at: str = "last") -> Winner:
-        """The configuration with the best mean score, among those whose seeds all finished well."""
+        """The configuration with the best mean score, among those that never diverged.
+
+        While runs are pending, every mean is over the seeds that all of them have finished.
+        """
         criterion = self._criterion(metric, mode, at)
         costs = self._mean_costs(criterion)
         if (place := lowest(costs)) is None:
@@ -190,7 +193,7 @@ class Result:
                 columns[status] = (codes == code).sum(axis=1)
         for name in self.metrics:
             sign = ranking.sign if ranking and name == metric else _known_direction(name)
-            costs = self._table.join(Criterion(name, sign or 1).costs)
+            costs = paired(self._table.join(Criterion(name, sign or 1).costs))
             means = seed_mean(costs)
             # With no direction there is no worst value.
             columns[name] = sign * means if sign else np.where(np.isinf(means), np.nan, means)
@@ -224,6 +227,8 @@ class Result:
         The rows are ranked by it.
         """
         steps = self.steps_to(metric, target, mode=mode).values
+        if (seeds := shared_seeds(np.where(np.isinf(steps), 0, steps))).any():
+            steps = steps[:, seeds]
         columns = {"reached": np.isfinite(steps).mean(axis=1), "median_steps": np.median(steps, 1)}
         order = np.lexsort((-columns["reached"], columns["median_steps"]))
         return self._table.frame(columns).iloc[order]
@@ -272,7 +277,7 @@ class Result:
         return Criterion(metric, direction(metric, mode), at)
 
     def _mean_costs(self, criterion: Criterion) -> np.ndarray:
-        return seed_mean(self._table.join(criterion.costs))
+        return seed_mean(paired(self._table.join(criterion.costs)))
 
     def _model(self, part: str, config: int, seed: int, best: bool) -> PyTree:
         book, row = self._table.find(config)

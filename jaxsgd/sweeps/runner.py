@@ -12,15 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsgd.core.cache import MODES
 from jaxsgd.engines.interface import Kernel, Stage, Tile
 from jaxsgd.sweeps import hosts
-from jaxsgd.sweeps.layout import to_plain
 from jaxsgd.sweeps.ledger import Book, Ledger
 from jaxsgd.sweeps.planner import Plan
 from jaxsgd.sweeps.progress import progress_bar
 from jaxsgd.sweeps.store.writer import Writer
 from jaxsgd.sweeps.tiles import Task, Worker, has_equal_legs, run_task
-from jaxsgd.training.cache import MODES
 
 
 def run(plan: Plan, ledger: Ledger, writer: Writer | None, progress: bool | None) -> None:
@@ -93,13 +92,14 @@ class _Round:
         self._devices = engines[-1].workers
         self._modes = [(mode, mode.value) for mode in MODES]
         self._halt, self._lock = threading.Event(), threading.Lock()
+        self._begun = threading.Event()
         self._jobs: queue.SimpleQueue[Callable[[jax.Device], Any]] = queue.SimpleQueue()
         self._made: dict[Any, tuple[threading.Lock, list[Any]]] = {}
 
     def run(self, tasks: list[Task]) -> None:
         for group, tile in dict.fromkeys(task[:2] for task in tasks):
             program = self._plan.groups[group].program
-            hot = None if has_equal_legs(self._devices[0]) else program.advance()
+            hot = None if has_equal_legs(self._devices[0]) else program.advance
             for stage in filter(
                 None, (hot, program.initialize, program.order, program.begin, program.finish)
             ):
@@ -109,14 +109,19 @@ class _Round:
         try:
             with concurrent.futures.ThreadPoolExecutor(len(self._devices), "jaxsgd") as pool:
                 try:
-                    list(pool.map(self._work, self._devices))
+                    workers = pool.map(self._work, self._devices)
+                    # Only now: the pool would not wait for a thread that Ctrl-C caught starting.
+                    self._begun.set()
+                    list(workers)
                 finally:
                     self._halt.set()
+                    self._begun.set()
         finally:
             if self._writer:
                 self._writer.flush()
 
     def _work(self, device: jax.Device) -> None:
+        self._begun.wait()
         try:
             with contextlib.ExitStack() as stack, contextlib.suppress(queue.Empty):
                 for mode, value in self._modes:
@@ -129,10 +134,12 @@ class _Round:
 
     def _run_task(self, task: Task, device: jax.Device) -> None:
         group, book = self._plan.groups[task.group], self._books[task.group]
-        data = self._once(
-            (group.engine.name, device),
-            lambda: [group.engine.place(x, device) for x in to_plain(self._plan.problem)],
-        )
+
+        def place(array: Any) -> Any:
+            key = id(array), group.engine.name, device
+            return self._once(key, lambda: group.engine.place(array, device))
+
+        data = list(map(place, group.arrays))
         kernel = functools.partial(self._kernel, task.group, task.tile, device)
         worker = Worker(device, kernel, data, self._halt, self._tick, self._writer is not None)
         with self._lock:

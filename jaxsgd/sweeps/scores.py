@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsgd.sweeps.ledger import STATUSES, Book
+from jaxsgd.training.metrics import reaching
 
 OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
 
@@ -38,9 +39,36 @@ class Criterion(NamedTuple):
     def first_step(self, book: Book, target: float) -> np.ndarray:
         """The first step at which the metric is as good as `target`, or infinity."""
         values, codes = book.metrics()[self.metric].real, book.status_codes()
-        hits = np.isfinite(values) & (self.sign * values <= self.sign * target)
+        hits = np.isfinite(values) & (
+            self.sign * values <= reaching(self.sign * target, values.dtype)
+        )
         never = (codes == DIVERGED) | ~hits.any(axis=-1)
         return np.select([codes == PENDING, never], [np.nan, np.inf], book.records[hits.argmax(-1)])
+
+
+def shared_seeds(costs: np.ndarray) -> np.ndarray:
+    """Which seeds every configuration in the running has finished. Others are not paired.
+
+    A configuration is in the running once it has finished a seed, unless it has failed on one.
+    """
+    unknown = np.isnan(costs)
+    if not unknown.any():
+        return np.ones(costs.shape[1], bool)
+    running = ~unknown.all(axis=1) & ~np.isinf(costs).any(axis=1)
+    return ~unknown[running].any(axis=0)
+
+
+def on_seeds(costs: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The costs of some seeds, or NaN if there are none. A failure on another seed still counts."""
+    if seeds.all():
+        return costs
+    kept = costs[:, seeds] if seeds.any() else np.full((len(costs), 1), np.nan)
+    return np.where(np.isinf(costs[:, ~seeds]).any(axis=1, keepdims=True), np.inf, kept)
+
+
+def paired(costs: np.ndarray) -> np.ndarray:
+    """The costs of the shared seeds."""
+    return on_seeds(costs, shared_seeds(costs))
 
 
 def seed_mean(costs: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxsgd.sweeps.digests import digest, label
+from jaxsgd.core.fingerprint import digest, label
 from jaxsgd.sweeps.halving import Halving
 from jaxsgd.sweeps.layout import to_plain
 from jaxsgd.sweeps.ledger import Book, Ledger
@@ -82,7 +82,6 @@ def sweep(
         engine=engine,
         halving=halving,
         keep_params=keep_params,
-        retrace=store is not None,
     )
     ledger = _new_ledger(the_plan)
     try:
@@ -129,19 +128,22 @@ def _folder(store: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def _new_ledger(plan: Plan) -> Ledger:
+    problem, halving = plan.problem, repr(plan.halving)
+    table, _, bound, _ = problem.tree_flatten()[0]
+    trees = {"the data": table, "the evaluation data": problem.eval_data, "bound values": bound}
+
     @functools.cache
     def common() -> dict[str, str]:
-        problem = plan.problem
-        table, _, bound = problem.tree_flatten()[0]
-        trees = {"the data": table, "the evaluation data": problem.eval_data, "bound values": bound}
         libraries = ("jaxsgd", "jax", "optax")
         return {
             "versions": ", ".join(f"{x} {importlib.metadata.version(x)}" for x in libraries),
-            "halving": repr(plan.halving),
+            "halving": halving,
             **{name: as_digest(digest(to_plain(tree))) for name, tree in trees.items()},
         }
 
-    x64 = jax.enable_x64.value
+    # Closed-over arrays are hashed now, so that the result does not keep them alive.
+    arrays = {id(x): x for group in plan.groups for x in group.scope.arrays.values()}
+    contents = {key: digest(array) for key, array in arrays.items()}
     books = [
         Book(
             space=group.space,
@@ -152,17 +154,21 @@ def _new_ledger(plan: Plan) -> Ledger:
             record=group.program.record,
             outcome=group.program.outcome,
             carry=group.program.carry,
-            fingerprint=functools.partial(_fingerprint, group, x64, common),
+            fingerprint=functools.partial(_joined, common, _fingerprint(group, contents)),
         )
         for group in plan.groups
     ]
     return Ledger(plan.seeds, books)
 
 
-def _fingerprint(group: Group, x64: bool, common: Callable[[], dict[str, str]]) -> dict[str, str]:
+def _joined(common: Callable[[], dict[str, str]], own: dict[str, str]) -> dict[str, str]:
+    return common() | own
+
+
+def _fingerprint(group: Group, contents: Mapping[int, str]) -> dict[str, str]:
     """All that the results of a group depend on, apart from its floats and seeds."""
     recipe = group.program.recipe
-    settings: dict[str, Any] = vars(recipe.settings) | {
+    settings: dict[str, Any] = vars(group.settings) | {
         "steps": recipe.steps,
         "keep_params": recipe.keep_params,
     }
@@ -170,7 +176,10 @@ def _fingerprint(group: Group, x64: bool, common: Callable[[], dict[str, str]]) 
     settings |= {
         "sampling": sampler and sampler.mode,
         "probes": list(map(label, settings["probes"])),
-        "jax_enable_x64": x64,
+        "jax_enable_x64": jax.enable_x64.value,
     }
-    parts = {name: as_digest(text) for name, text in group.program.digests.items()}
-    return common() | {name: repr(value) for name, value in settings.items()} | parts
+    parts = {
+        name: as_digest(digest(text, [contents[id(group.scope.arrays[x])] for x in arrays]))
+        for name, (text, arrays) in group.program.digests.items()
+    }
+    return {name: repr(value) for name, value in settings.items()} | parts

@@ -92,16 +92,23 @@ class _Runs:
         self, task: Task, group: Group, all_seeds: np.ndarray, past: Piece | None, worker: Worker
     ) -> None:
         program, kernel = group.program, worker.kernel
-        self._task, self._program, self._kernel = task, program, kernel
+        self._task, self._program, self._scope, self._kernel = task, program, group.scope, kernel
         configs = np.minimum(np.arange(task.tile.configs), len(task.configs) - 1)
         seeds = np.minimum(np.arange(task.tile.seeds), len(task.seeds) - 1)
         self._seeds = all_seeds[task.seeds[seeds]].astype(np.uint32)
         dtype, chosen = jax.dtypes.canonicalize_dtype(float), task.configs[configs]
-        floats = {n: x[chosen].astype(dtype) for n, x in sorted(group.points.floats.items())}
-        self._given = self._seeds, *floats.values(), *worker.data
+        with np.errstate(over="ignore"):
+            numbers = [
+                (x[chosen] if x.ndim else x).astype(dtype) for x in group.scope.numbers.values()
+            ]
+        self._given = self._seeds, *numbers, *worker.data
         if past is None:
-            model_floats = (floats[name] for name in program.model_floats)
-            model = kernel(program.initialize)(self._seeds, *model_floats, *worker.data)
+            constants = dict(zip(program.constants, self._given[1:], strict=False))
+            model = kernel(program.initialize)(
+                self._seeds,
+                *(constants[name] for name in program.model_constants),
+                *self._given[1 + len(constants) :],
+            )
             self._carry = kernel(program.begin)(*self._given, *model)
         else:
             places = seeds[:, None] * len(task.configs) + configs
@@ -114,7 +121,8 @@ class _Runs:
     def advance(self, segment: Segment) -> float:
         """Run a segment, and return the seconds that it took, apart from compiling."""
         program, legs = self._program, segment.legs
-        advance = self._kernel(program.advance(legs if isinstance(legs, EqualLegs) else None))
+        stage = program.advance_by(legs, self._scope) if isinstance(legs, EqualLegs) else None
+        advance = self._kernel(stage or program.advance)
         order, sampler = (
             program.order and self._kernel(program.order),
             program.recipe.settings.sampler,

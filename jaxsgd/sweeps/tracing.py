@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 
+from jaxsgd.core.fingerprint import digest, fingerprint
+from jaxsgd.core.jaxprs import Graph
 from jaxsgd.engines.interface import Axes, Stage
 from jaxsgd.sweeps.layout import Layout, to_plain
 
@@ -29,6 +31,13 @@ class Traced(NamedTuple):
         return Stage(
             self.jaxpr, _per_leaf(inputs, self.arguments), _per_leaf(outputs, self.results), once
         )
+
+    def digest(self) -> str:
+        """What it computes, the same in every process. An input that it ignores does not count."""
+        graph = Graph.of(self.jaxpr)
+        names = [f"{i}{x.name}" for i, tree in enumerate(self.arguments) for x in tree.leaves]
+        known = fingerprint(graph, dict(zip(graph.inputs, names, strict=True)))
+        return digest(known, [leaf.name for tree in self.results for leaf in tree.leaves])
 
 
 def trace(function: Callable[..., tuple[Any, ...]], *arguments: Layout) -> Traced:

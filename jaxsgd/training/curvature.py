@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsgd.training.data import PyTree, count_rows
+from jaxsgd.core.chunks import in_chunks
+from jaxsgd.training.data import PyTree
 from jaxsgd.training.norms import norm
 from jaxsgd.training.precision import widen
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.trees import even_size, like, mean_over_rows
+from jaxsgd.training.trees import like
 
 # A random vector in many dimensions is nearly an eigenvector of "identity plus one spike", so the
 # first few residuals prove nothing.
@@ -46,19 +47,19 @@ def hessian_product(
     chunk_size: int | None,
     vector: PyTree,
 ) -> PyTree:
-    """The Hessian of the mean loss of `batch` times `vector`, over chunks of rows.
+    """The Hessian of the loss of `batch` times `vector`, over chunks of rows.
 
     Both derivatives are in reverse mode, the only one that a `custom_vjp` has.
     """
 
-    def part(_: None, chunk: PyTree, index: Any) -> tuple[PyTree, None]:
-        chunk_key = key if index is None else jax.random.fold_in(key, index)
-        gradient = jax.grad(lambda p: problem.objective(p, state, chunk, chunk_key)[0])
+    def product(batch: PyTree) -> PyTree:
+        gradient = jax.grad(lambda p: problem.objective(p, state, batch, key)[0])
         slope = jax.grad(lambda p: _dot(optax.tree.conj(gradient(p)), vector))
-        return optax.tree.conj(slope(params)), None
+        return optax.tree.conj(slope(params))
 
-    size = chunk_size and even_size(count_rows(batch), chunk_size)
-    return mean_over_rows(part, None, batch, size)[0]
+    if chunk_size is None:
+        return product(batch)
+    return in_chunks(product, batch, chunk_size, name="the sharpness")
 
 
 def hessian_sharpness(

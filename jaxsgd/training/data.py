@@ -9,6 +9,8 @@ import numpy as np
 
 PyTree = Any
 MAX_ROWS = 2**31 - 1
+_RESOLUTION = 1e-3  # The share of a column's range that rounding to 32 bits may lose.
+_FEW_ROWS = 4
 
 
 def is_loader(data: object) -> bool:
@@ -49,6 +51,12 @@ def count_rows(data: PyTree) -> int:
     return jax.tree.leaves(data)[0].shape[0]
 
 
+def shared_rows(batch: PyTree) -> int | None:
+    """The length of the first axis, if every leaf has the same. A data function's need not."""
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
+    return next(iter(lengths.pop()), None) if len(lengths) == 1 else None
+
+
 def take_rows(data: PyTree, rows: jax.Array) -> PyTree:
     """Gather `rows`, which must be in range, from every leaf."""
     return jax.tree.map(
@@ -85,7 +93,32 @@ def _to_array(leaf: object, name: str) -> jax.Array | np.ndarray:
                 f"{name} holds {array[lost][0]}, which does not fit in {dtype}. Rescale it, or "
                 'call jax.config.update("jax_enable_x64", True) first.'
             )
+        if array.dtype.kind == "f" and array.ndim and len(array):
+            _check_resolution(array, converted, name)
     return converted
+
+
+def _check_resolution(array: np.ndarray, converted: np.ndarray, name: str) -> None:
+    """Refuse a column whose values are so close, for their size, that rounding merges them."""
+    low, high = (
+        np.atleast_1d(reduce(array, axis=0)) for reduce in (np.fmin.reduce, np.fmax.reduce)
+    )
+    with np.errstate(invalid="ignore"):  # A column may hold infinities.
+        span, size = high - low, np.fmax(np.abs(low), np.abs(high))
+        rounding = size * np.finfo(converted.dtype).eps / 2
+        # A column that varies only in its last digits is a constant with rounding errors.
+        blurred = (rounding > _RESOLUTION * span) & (span > 1e-12 * size)
+    if len(array) < _FEW_ROWS:  # They may be close by chance, so only whole units count.
+        blurred &= rounding >= 1
+    for column in map(tuple, np.argwhere(blurred)):
+        rows = (slice(None), *column)[: array.ndim]
+        if np.nanmax(np.abs(converted[rows] - array[rows])) > _RESOLUTION * span[column]:
+            where = f"[:, {', '.join(map(str, column))}]" if array.ndim > 1 else ""
+            raise ValueError(
+                f"{name}{where} runs from {low[column]} to {high[column]}, which {converted.dtype} "
+                "cannot tell apart well. Centre it by subtracting its mean, or call "
+                'jax.config.update("jax_enable_x64", True) first.'
+            )
 
 
 def _check_rows(tree: PyTree, name: str) -> None:

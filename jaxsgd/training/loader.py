@@ -56,7 +56,12 @@ def _cycle(batches: Iterable[PyTree]) -> Iterator[PyTree]:
         more = False
         for batch in batches:
             more = True
-            yield to_host(batch, "batch")
+            # A copy, since a JAX array can share its memory with a buffer that the loader refills.
+            yield jax.tree.map(_on_host, to_host(batch, "batch"))
+
+
+def _on_host(leaf: jax.Array | np.ndarray) -> np.ndarray:
+    return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def _shapes(batch: PyTree) -> PyTree:

@@ -68,7 +68,8 @@ def advance(
 
     @functools.partial(jax.jit, inline=True)  # So that `blank` costs no second trace.
     def measure(carry: Carry) -> tuple[Carry, Record]:
-        batch = batch_at(carry.step) if trial.settings.probes else None
+        needs_batch = trial.settings.probes or trial.settings.has_loader
+        batch = batch_at(carry.step) if needs_batch else None
         after, values = record(trial, turn(carry), batch)
         return carry._replace(tally=after.tally, best=after.best, plateau=after.plateau), values
 

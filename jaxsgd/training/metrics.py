@@ -1,32 +1,55 @@
 """Which way is better, for a metric known by its name."""
 
+import math
 import re
 from collections.abc import Collection
+from typing import Any
 
+import jax.numpy as jnp
+
+_SIGNS = {"min": 1, "max": -1}
 _WORDS = {
-    "min": "loss error err mse rmse mae nll perplexity entropy regret distance gap norm risk",
-    "max": "accuracy acc auc auroc f1 precision recall r2 reward likelihood iou",
+    "min": "loss error err mse rmse mae mape nll perplexity ppl regret wer cer",
+    "max": "accuracy acc auc auroc auprc f1 precision recall r2 reward return likelihood iou dice",
 }
+# These are minimized too, but may only qualify another word, as in `acc_norm`.
+_WEAK = {"norm", "gap", "risk", "distance"}
+_REVERSING = {"neg", "negative", "minus", "inv", "inverse"}
+# The longer names of some metrics, and what may follow a name without changing its direction.
+_SUFFIXES = re.compile(
+    r"(?:(?<=error)_rate|(?:(?<=f1)|(?<=r2)|(?<=auc)|(?<=accuracy)|(?<=dice))_score)?"
+    r"(?:_(?:macro|micro|at|top\d*|\d+))*$"
+)
 
 
 def direction(metric: str, mode: str | None = None) -> int:
     """Return 1 if `metric` is minimized and -1 if it is maximized.
 
-    >>> direction("val_loss"), direction("test_accuracy"), direction("val_score", "max")
+    Only the last word of the name decides, since those before it may be the name of a set.
+
+    >>> direction("val_loss"), direction("high_risk_dice"), direction("val_score", "max")
     (1, -1, -1)
     """
     if mode is None:
-        words = set(re.split(r"[\W_]+", metric.lower()))
-        modes = [mode for mode, known in _WORDS.items() if words & set(known.split())]
-        if len(modes) != 1 or words & {"neg", "negative"}:
+        name = re.sub(r"[\W_]+", "_", re.sub(r"(?<=norm)\..*", "", metric.lower()))  # Per leaf.
+        *before, last = _SUFFIXES.sub("", name.replace("cross_entropy", "loss")).split("_")
+        mode = next((mode for mode, words in _WORDS.items() if last in words.split()), None)
+        if last in _WEAK and set(before).isdisjoint(_WORDS["max"].split()):
+            mode = "min"
+        if mode is None or _REVERSING.intersection(before):
             raise ValueError(
                 f"the name {metric!r} does not say whether lower or higher is better. Pass "
                 'mode="min" or mode="max".'
             )
-        (mode,) = modes
-    if mode not in _WORDS:
+    if mode not in _SIGNS:
         raise ValueError(f'mode must be "min" or "max", got {mode!r}.')
-    return 1 if mode == "min" else -1
+    return _SIGNS[mode]
+
+
+def reaching(target: float, dtype: Any) -> float:
+    """The highest cost that counts as `target`: a mean that should equal it may be rounded off."""
+    is_rounded = jnp.issubdtype(dtype, jnp.floating) and math.isfinite(target)
+    return target + 2 * float(jnp.finfo(dtype).eps) * abs(target) if is_rounded else target
 
 
 def require_metric(metric: str, recorded: Collection[str]) -> None:

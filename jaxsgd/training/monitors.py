@@ -8,30 +8,58 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.training.data import PyTree
-from jaxsgd.training.metrics import direction
+from jaxsgd.training.metrics import direction, reaching
 from jaxsgd.training.trees import all_finite, select
 
 BLOW_UP = 1e3
+# A random walk from near zero, or a loss that follows a rising rate, grows by less than this over
+# the last three quarters of a run.
+_GROWTH = 300.0
 
 
 class Guard(NamedTuple):
-    """The loss that a run began with, by which to judge where it ends.
+    """The losses that a run began with, by which to judge where it ends.
 
     Only the end counts, so a spike that recovers is not divergence.
+
+    Attributes:
+        first_loss: That of the first batch.
+        reference: The size of the initial loss on the rows that the end is judged on.
+        peak: The highest loss so far.
+        recent, early: The peak at the last power of two of steps, and at the one before. So
+            `early` covers the first quarter to half of the run, however long that turns out to be.
     """
 
     first_loss: jax.Array
     reference: jax.Array
+    peak: jax.Array
+    recent: jax.Array
+    early: jax.Array
 
     def observe(self, loss: jax.Array, step: jax.Array) -> Self:
-        return self._replace(first_loss=jnp.where(step == 0, loss, self.first_loss))
+        is_power = step & (step - 1) == 0
+        return self._replace(
+            first_loss=jnp.where(step == 0, loss, self.first_loss),
+            peak=jnp.where(loss > self.peak, loss, self.peak),
+            recent=jnp.where(is_power, self.peak, self.recent),
+            early=jnp.where(is_power, self.recent, self.early),
+        )
 
-    def diverged(self, params: PyTree, state: PyTree, loss: jax.Array) -> jax.Array:
-        limit = BLOW_UP * jnp.fmax(jnp.fmax(jnp.abs(self.first_loss), self.reference), 1)
-        sound = all_finite((params, loss)) & (loss.astype(limit.dtype) <= limit)
-        for leaf in jax.tree.leaves(state):  # A state may well hold an infinity, but not NaN.
-            sound &= (leaf == leaf).all() if jnp.issubdtype(leaf.dtype, jnp.inexact) else True
-        return ~sound
+    def has_blown_up(self, loss: jax.Array) -> jax.Array:
+        """Whether a final loss is far above the initial one, and either large or still growing."""
+        loss = loss.astype(self.reference.dtype)
+        initial = jnp.fmax(jnp.abs(self.first_loss), self.reference)
+        initial = jnp.where(initial > 0, initial, self.early)  # Zero has no scale.
+        is_growing = (self.early > 0) & (loss > _GROWTH * self.early)
+        return ~jnp.isfinite(loss) | (loss > BLOW_UP * initial) & ((loss > BLOW_UP) | is_growing)
+
+
+def is_sound(params: PyTree, state: PyTree) -> jax.Array:
+    """Whether the parameters are finite. A state may well hold an infinity, but not NaN."""
+    sound = all_finite(params)
+    for leaf in jax.tree.leaves(state):
+        sound &= (leaf == leaf).all() if jnp.issubdtype(leaf.dtype, jnp.inexact) else True
+    return sound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +108,9 @@ class Plateau(NamedTuple):
         cost = (sign * value).astype(self.lowest.dtype)
         improved = cost < self.lowest - stop.min_delta
         waited = jnp.where(improved, 0, self.waited + 1)
-        done = jnp.asarray(stop.target is not None and cost <= sign * stop.target)
+        done = jnp.asarray(
+            stop.target is not None and cost <= reaching(sign * stop.target, value.dtype)
+        )
         if stop.patience is not None:
             done |= waited >= stop.patience
         return Plateau(jnp.where(improved, cost, self.lowest), waited, jnp.where(done, step, -1))

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsgd.training.data import PyTree, count_rows
+from jaxsgd.core.chunks import even_size
+from jaxsgd.core.jaxprs import Graph
+from jaxsgd.core.rows import coupling
+from jaxsgd.training.data import PyTree, count_rows, shared_rows
 from jaxsgd.training.precision import widen
-from jaxsgd.training.problem import Problem
-from jaxsgd.training.trees import even_size, mean_over_rows
+from jaxsgd.training.problem import Problem, with_batch_size
 
 _CHUNK_ELEMENTS = 2**22  # Gradient entries held at once: 16 MB in float32.
 _CACHED_ELEMENTS = 2**19  # A CPU passes over a chunk several times, so it should stay in the cache,
@@ -52,6 +54,27 @@ def batch_gradient(
     return widen(optax.tree.conj(grads))
 
 
+class NoExamples(ValueError):
+    """The loss is not a mean of one term for each row, so its rows have no gradients."""
+
+
+def require_examples(
+    problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
+) -> None:
+    """Refuse a loss for which the gradients of single rows do not average to that of the batch."""
+    if (rows := shared_rows(batch) or 0) < 2:
+        return
+    problem = with_batch_size(problem, rows)
+    graph = Graph.of(jax.make_jaxpr(lambda x: problem.objective(params, state, x, key)[0])(batch))
+    if node := coupling(graph, graph.inputs, rows):
+        raise NoExamples(
+            f"the loss is not a mean of one term for each row: its rows meet at {node.name}, as "
+            "they do in batch statistics or in a division by the sum of a mask. So one example has "
+            "no gradient of its own. Measure whole batches with diagnostics.batch_variance, or "
+            "divide by a fixed count."
+        )
+
+
 def example_moments(
     problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
 ) -> Moments:
@@ -87,11 +110,17 @@ def moments(function: Callable[[PyTree], PyTree], items: PyTree, most: int) -> M
             jax.tree.map(lambda leaf: _squared_norm(leaf) / len(leaf), offsets),
         )
 
-    def part(state: None, chunk: PyTree, _: Any) -> tuple[PyTree, None]:
-        return about_shift(function(chunk)), state
+    def add(totals: PyTree, start: Any, size: int = size) -> tuple[PyTree, None]:
+        chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), items)
+        return optax.tree.add_scale(totals, size / count, about_shift(function(chunk))), None
 
-    whole = size == count
-    offset, squares = about_shift(first) if whole else mean_over_rows(part, None, items, size)[0]
+    totals = about_shift(first)
+    if size < count:
+        starts = size * jnp.arange(1, count // size)
+        totals, _ = jax.lax.scan(add, optax.tree.scale(size / count, totals), starts)
+    if rest := count % size:
+        totals, _ = add(totals, count - rest, rest)
+    offset, squares = totals
     variances = jax.tree.map(lambda s, o: jnp.maximum(s - _squared_norm(o), 0), squares, offset)
     return Moments(optax.tree.add(shift, offset), variances, count)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsgd.training.data import PyTree
 
+LOWEST_SCALE = 2.0**-14
 _GROWTH_INTERVAL = 500
 
 
@@ -52,5 +53,5 @@ class LossScale(NamedTuple):
     def adjust(self, finite: jax.Array) -> "LossScale":
         good_steps = jnp.where(finite, self.good_steps + 1, 0)
         change = jnp.where(finite, jnp.where(good_steps == _GROWTH_INTERVAL, 2.0, 1.0), 0.5)
-        factor = jnp.clip(self.factor * change, 2.0**-14, 2.0**24)
+        factor = jnp.clip(self.factor * change, LOWEST_SCALE, 2.0**24)
         return LossScale(factor, good_steps % _GROWTH_INTERVAL)

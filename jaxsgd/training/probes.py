@@ -12,8 +12,6 @@ Your own probe is a function of a `Snapshot`. It returns a dict of arrays, or on
 recorded under the function's name.
 """
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,13 +19,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.optimizers import current_learning_rate
+from jaxsgd.optimizers.inspection import rate_of_step
 from jaxsgd.training.curvature import hessian_sharpness
 from jaxsgd.training.data import PyTree, take_rows
-from jaxsgd.training.noise import example_moments
+from jaxsgd.training.noise import example_moments, require_examples
 from jaxsgd.training.norms import norm
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.records import Record
+from jaxsgd.training.records import Probe, Record
 from jaxsgd.training.sampling import Sampler
 from jaxsgd.training.settings import as_count
 from jaxsgd.training.step import Snapshot
@@ -48,25 +46,7 @@ __all__ = [
 HISTOGRAM_EDGES = tuple(10.0**power for power in range(-12, 5))
 
 
-def _probe(measure: Callable[..., Record]) -> Callable[..., Any]:
-    """Make a call with options and no snapshot return the probe with those options."""
-    known = list(inspect.signature(measure).parameters)[1:]
-
-    @functools.wraps(measure)
-    def probe(*snapshot: Snapshot, **options: Any) -> Any:
-        wrong = [repr(x) for x in snapshot if not isinstance(x, Snapshot)]
-        if wrong := wrong + [f"{name}=" for name in options if name not in known]:
-            allowed = f"the keyword options {', '.join(known)}" if known else "no options"
-            raise TypeError(
-                f"{measure.__name__} got {', '.join(wrong)}, but takes {allowed}. Pass it to train "
-                f"or sweep, as in probes=[jaxsgd.probes.{measure.__name__}]."
-            )
-        return measure(*snapshot, **options) if snapshot else functools.partial(probe, **options)
-
-    return probe
-
-
-@_probe
+@Probe
 def grad_norm(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     """The norm of the batch gradient, before any clipping.
 
@@ -80,7 +60,7 @@ def grad_norm(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     return _measure("grad_norm", norm, per_leaf, snapshot.grads)
 
 
-@_probe
+@Probe
 def param_norm(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     """The norm of the parameters, and with `per_leaf` that of each leaf.
 
@@ -92,7 +72,7 @@ def param_norm(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     return _measure("param_norm", norm, per_leaf, snapshot.params)
 
 
-@_probe
+@Probe
 def update_ratio(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     """‖update‖ / ‖parameters‖, and with `per_leaf` that of each leaf.
 
@@ -111,12 +91,11 @@ def update_ratio(snapshot: Snapshot, *, per_leaf: bool = False) -> Record:
     return _measure("update_ratio", ratio, per_leaf, snapshot.updates, snapshot.params)
 
 
-@_probe
+@Probe
 def learning_rate(snapshot: Snapshot) -> Record:
     """The rate of the next update, as `current_learning_rate`; one for each rate of a `per_leaf`.
 
-    An Optax optimizer shows its rate only under `optax.inject_hyperparams`. An injected schedule
-    then shows the rate of the last update.
+    An Optax optimizer shows its rate only under `optax.inject_hyperparams`.
 
     >>> import jaxsgd as sg
     >>> problem = sg.Problem(lambda key: 4.0, lambda x, batch: x**2 / 2)
@@ -126,15 +105,16 @@ def learning_rate(snapshot: Snapshot) -> Record:
     [1.   0.5  0.25]
     """
     try:
-        return _by_path("current_learning_rate", current_learning_rate(snapshot.opt_state))
+        rate = rate_of_step(snapshot.opt_state, snapshot.next_opt_state)
     except ValueError as error:
         raise ValueError(
             f"probes.learning_rate cannot read this optimizer's rate. {error} For example: "
             "optax.inject_hyperparams(optax.lion)(learning_rate=1e-4)."
         ) from None
+    return _by_path("current_learning_rate", rate)
 
 
-@_probe
+@Probe
 def path(snapshot: Snapshot) -> Record:
     """The parameters as one vector, in the order of `jax.flatten_util.ravel_pytree`.
 
@@ -146,7 +126,7 @@ def path(snapshot: Snapshot) -> Record:
     return {"path": jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(snapshot.params)])}
 
 
-@_probe
+@Probe
 def grad_histogram(
     snapshot: Snapshot, *, edges: Sequence[float] = HISTOGRAM_EDGES, per_leaf: bool = False
 ) -> Record:
@@ -173,7 +153,7 @@ def grad_histogram(
     return _measure("grad_histogram", shares, per_leaf, snapshot.grads)
 
 
-@_probe
+@Probe
 def sharpness(
     snapshot: Snapshot,
     *,
@@ -189,7 +169,7 @@ def sharpness(
             is measured on the step's batch.
         iterations: The most Hessian-vector products to spend on a record.
         tolerance: The relative residual that counts as converged.
-        chunk_size: The most rows to differentiate at once.
+        chunk_size: The rows to differentiate at once. It does not change the result.
 
     >>> import jaxsgd as sg
     >>> problem = sg.Problem(lambda key: 1.0, lambda x, batch: 1.5 * x**2)
@@ -209,7 +189,7 @@ def sharpness(
     return {"sharpness": top.value, "sharpness_converged": top.converged.astype(top.value.dtype)}
 
 
-@_probe
+@Probe
 def noise_scale(snapshot: Snapshot, *, rows: int | None = 1024) -> Record:
     """tr Σ/‖∇R‖², from per-example gradients: the batch size at which noise equals signal.
 
@@ -230,6 +210,7 @@ def noise_scale(snapshot: Snapshot, *, rows: int | None = 1024) -> Record:
             "Give the problem a table of rows, or stream larger batches."
         )
     with jax.default_matmul_precision("highest"):
+        require_examples(problem, snapshot.params, snapshot.state, batch, snapshot.key)
         moments = example_moments(problem, snapshot.params, snapshot.state, batch, snapshot.key)
     variance, signal = moments.estimates()
     if total := problem.rows:  # The sample has no row twice.

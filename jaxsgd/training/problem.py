@@ -3,14 +3,22 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxsgd.training.data import PyTree, count_rows, is_loader, to_device
+from jaxsgd.core.jaxprs import Graph
+from jaxsgd.core.rows import accidental_pairs
+from jaxsgd.core.traces import Handle
+from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.training.data import PyTree, count_rows, is_loader, shared_rows, to_device
+
+_ROLES = "init", "loss", "evaluate", "data"
+_GIVEN = {"key", "training"}  # The loop gives these to the functions that declare them.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -23,12 +31,13 @@ class Problem:
     Args:
         init: `init(key) -> params`, any pytree of floating-point arrays.
         loss: `loss(params, batch) -> scalar`, the mean over the batch. If it also declares a
-            parameter `key`, it gets a fresh one each step.
+            parameter `key`, it gets a fresh one each step. If it declares `training`, that is
+            false in evaluation, where the loss should leave out dropout and penalties.
         data: A pytree of arrays that share a first axis of rows; `None` for a function with no
             data; a function `(key, step) -> batch`; or, for `train`, an iterable of batches.
         eval_data: Named sets of rows, evaluated at each record.
-        evaluate: `evaluate(params, batch) -> dict` of batch means, recorded as `<set>_<metric>`.
-            The default gives `{"loss": ...}`.
+        evaluate: `evaluate(params, batch) -> dict` of any scalars of a whole set, recorded as
+            `<set>_<metric>`. The default gives `{"loss": ...}`, with `training=False`.
         has_state: If true, `init` returns `(params, state)`, `loss(params, state, batch)` returns
             `(value, state)`, and the evaluation is `evaluate(params, state, batch)`.
 
@@ -56,8 +65,10 @@ class Problem:
         for name, function in {"init": self.init, "loss": self.loss}.items():
             if not callable(function):
                 raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
-        if "key" in list(parameters(self.loss))[: 2 + self.has_state]:
-            raise TypeError("loss must declare `key` after the batch: loss(params, batch, key).")
+        for name in _GIVEN.intersection(list(parameters(self.loss))[: 2 + self.has_state]):
+            raise TypeError(
+                f"loss must declare `{name}` after the batch: loss(params, batch, {name})."
+            )
         sets = {} if self.eval_data is None else self.eval_data
         if not isinstance(sets, Mapping) or not all(isinstance(name, str) for name in sets):
             raise TypeError('eval_data must name its sets, as in eval_data={"val": (x, y)}.')
@@ -80,8 +91,7 @@ class Problem:
     @property
     def accepts(self) -> set[str]:
         """The names of the hyperparameters that the problem's functions declare."""
-        roles = ("init", "loss", "evaluate", "data")
-        return {name for role in roles for name in self._declared(role)} - {"key"}
+        return {name for role in _ROLES for name in declared(self, role)} - _GIVEN
 
     def bind(self, **hyperparams: Any) -> Self:
         """Return the problem with these hyperparameters set. Floats may be tracers."""
@@ -96,64 +106,45 @@ class Problem:
 
     def initialize(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """Return `(params, state)`; the state is `None` unless `has_state`."""
-        model = self._call("init", key)
-        if self.has_state and not (isinstance(model, tuple) and len(model) == 2):
-            raise TypeError("with has_state=True, init must return the pair (params, state).")
-        params, state = model if self.has_state else (model, None)
-        if not jax.tree.leaves(params):
-            raise ValueError(f"init returned no parameters ({params!r}). Return a tree of arrays.")
-        return jax.tree.map_with_path(_as_parameter, params), jax.tree.map(_as_array, state)
+        return _initialize(self._bound("init"), self.has_state, key)
 
     def objective(
-        self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
+        self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array, *, training: bool = True
     ) -> tuple[jax.Array, PyTree]:
         """Return the loss of a batch, in float32 or wider, and the next state."""
-        value = self._call("loss", *self._model(params, state), batch, key=key)
-        if self.has_state:
-            if not (isinstance(value, tuple) and len(value) == 2):
-                raise TypeError("with has_state=True, loss must return the pair (value, state).")
-            value, after = value
-            if len(structures := {jax.tree.structure(tree) for tree in (state, after)}) > 1:
-                raise TypeError(
-                    f"loss must return a state with the structure that init gave it, got "
-                    f"{' and '.join(map(str, structures))}. Have init return all of it."
-                )
-            state = after
-        return _as_mean(value, "loss"), state
+        loss = self._bound("loss", key=key, training=training)
+        return _objective(loss, self._model(params, state), batch)
 
     def metrics(
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
     ) -> dict[str, jax.Array]:
         """Return the evaluation metrics of a batch."""
         if self.evaluate is None:
-            return {"loss": self.objective(params, state, batch, key)[0]}
-        values = self._call("evaluate", *self._model(params, state), batch, key=key)
-        if not isinstance(values, Mapping):
-            raise TypeError('evaluate must return a dict of batch means, as in {"loss": value}.')
-        return {name: _as_mean(value, f"metric {name!r}") for name, value in values.items()}
+            return {"loss": self.objective(params, state, batch, key, training=False)[0]}
+        evaluate = self._bound("evaluate", key=key, training=False)
+        return _metrics(evaluate, self._model(params, state), batch)
 
     def draw(self, key: jax.Array, step: jax.Array) -> PyTree:
         """Return a batch from a data function."""
-        return self._call("data", key, step)
+        return _draw(self._bound("data"), key, step)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        table, source = (self.data, None) if self._holds_rows else (None, self.data)
-        traced = {n: x for n, x in self.hyperparams.items() if is_traced(x) or _is_table(x)}
-        static = tuple(item for item in self.hyperparams.items() if item[0] not in traced)
-        functions = (self.init, self.loss, self.evaluate, source)
-        return (table, self.eval_data, traced), (*functions, self.has_state, static)
+        fields = {role: getattr(self, role) for role in _ROLES}
+        table = fields.pop("data") if self._holds_rows else None
+        traced = {n: x for n, x in self.hyperparams.items() if _is_child(x)}
+        handles = {role: x for role, x in fields.items() if isinstance(x, Handle)}
+        functions = tuple(item for item in fields.items() if item[0] not in handles)
+        fixed = tuple(item for item in self.hyperparams.items() if item[0] not in traced)
+        return (table, self.eval_data, traced, handles), (functions, self.has_state, fixed)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Self:
-        table, eval_data, traced = children
-        init, loss, evaluate, source, has_state, fixed = static
+        table, eval_data, traced, handles = children
+        functions, has_state, fixed = static
         problem = object.__new__(cls)  # Leaves may be placeholders, so nothing is validated.
         vars(problem).update(
-            init=init,
-            loss=loss,
-            data=table if source is None else source,
+            {"data": table, **dict(functions), **handles},
             eval_data=eval_data,
-            evaluate=evaluate,
             has_state=has_state,
             hyperparams={**dict(fixed), **traced},
         )
@@ -168,21 +159,69 @@ class Problem:
 
     @property
     def _holds_rows(self) -> bool:
-        return not (self.data is None or callable(self.data) or is_loader(self.data))
+        return not (self.data is None or draws_batches(self) or is_loader(self.data))
 
     def _model(self, params: PyTree, state: PyTree) -> tuple[PyTree, ...]:
-        # New containers, since a loss may change the ones that it is given, as Equinox does.
-        return jax.tree.map(lambda leaf: leaf, (params, state) if self.has_state else (params,))
+        return (params, state) if self.has_state else (params,)
 
-    def _declared(self, role: str) -> list[str]:
-        function = getattr(self, role)
-        leading = {"init": 1, "data": 2}.get(role, 2 + self.has_state)
-        return list(parameters(function))[leading:] if callable(function) else []
-
-    def _call(self, role: str, *args: Any, **extra: Any) -> Any:
+    def _bound(self, role: str, **extra: Any) -> Partial:
+        """One of the functions, with the hyperparameters that it declares."""
         known = {**self.hyperparams, **extra}
-        chosen = {name: known[name] for name in self._declared(role) if name in known}
-        return getattr(self, role)(*args, **chosen)
+        chosen = {name: known[name] for name in declared(self, role) if name in known}
+        return Partial(_call, getattr(self, role), **chosen)
+
+
+def with_handles(problem: Problem, tracing: Tracing) -> Problem:
+    """A plain `Problem` with handles in place of the user's functions and values."""
+    referred = Problem.tree_unflatten(*reversed(problem.tree_flatten()))
+    fields = vars(referred)
+    for role in _ROLES:
+        if callable(function := fields[role]):
+            fields[role] = tracing.refer_to_object(f"<{role}>", function, parameters(function))
+    fields["hyperparams"] = {
+        name: value if isinstance(value, Handle) else tracing.refer(name, value)
+        for name, value in problem.hyperparams.items()
+    }
+    return referred
+
+
+def with_batch_size(problem: Problem, batch_size: int | None) -> Problem:
+    """Tell the batch size to the problem's functions that declare it."""
+    takes_it = batch_size and "batch_size" in problem.accepts
+    return problem.bind(batch_size=batch_size) if takes_it else problem
+
+
+def declared(problem: Problem, role: str) -> list[str]:
+    """The parameters that one of a problem's functions has beyond those of its role."""
+    function = getattr(problem, role)
+    leading = {"init": 1, "data": 2}.get(role, 2 + problem.has_state)
+    if isinstance(function, Handle):
+        return list(function.parameters[leading:])
+    return list(parameters(function))[leading:] if callable(function) else []
+
+
+def draws_batches(problem: Problem) -> bool:
+    """Whether the problem's data is a function."""
+    return callable(problem.data) or isinstance(problem.data, Handle)
+
+
+def require_evaluation(problem: Problem, swept: Collection[str] = ()) -> None:
+    """Refuse to validate with a loss that cannot be told that it is not training."""
+    takes = declared(problem, "loss")
+    if not problem.eval_data or problem.evaluate is not None or "training" in takes:
+        return
+    reasons = {
+        "takes a key, so its dropout would stay on": "key" in takes,
+        "has state, so it would use the statistics of the evaluation rows": problem.has_state,
+    } | {
+        f"takes {name}, which is swept, so its penalty would count in the ranking": name in takes
+        for name in swept
+    }
+    for reason in (reason for reason, applies in reasons.items() if applies):
+        raise TypeError(
+            f"the problem has eval_data and no evaluate, and its loss {reason}. Add a parameter "
+            "`training` to the loss, which is false in evaluation, or give the problem an evaluate."
+        )
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -200,8 +239,69 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, float) or (is_array and jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def _is_table(value: object) -> bool:
-    return isinstance(value, np.ndarray | jax.Array) and value.ndim > 0
+def _is_child(value: object) -> bool:
+    is_table = isinstance(value, np.ndarray | jax.Array) and value.ndim > 0
+    return is_table or is_traced(value) or isinstance(value, Handle)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # New containers, since a loss may change the ones that it is given, as Equinox does.
+    return function(*jax.tree.map(lambda leaf: leaf, args), **kwargs)
+
+
+def _refuse_accidental_pairs(graph: Graph, function: Any, model: Any, batch: PyTree) -> None:
+    rows = shared_rows(batch) or 0
+    if rows > 1 and (shapes := accidental_pairs(graph, jax.tree.leaves(batch), rows)):
+        raise ValueError(
+            f"the loss or a metric combines arrays of shapes {shapes[0]} and {shapes[1]}, which "
+            f"broadcasting turns into all {rows} x {rows} pairs of the batch's rows. Give both one "
+            "shape, with .squeeze(-1) for example. If you mean all pairs, write a[:, None] and "
+            "b[None, :]."
+        )
+
+
+@boundary()
+def _initialize(init: Callable[..., Any], has_state: bool, key: jax.Array) -> tuple[PyTree, PyTree]:
+    model = init(key)
+    if has_state and not (isinstance(model, tuple) and len(model) == 2):
+        raise TypeError("with has_state=True, init must return the pair (params, state).")
+    params, state = model if has_state else (model, None)
+    if not jax.tree.leaves(params):
+        raise ValueError(f"init returned no parameters ({params!r}). Return a tree of arrays.")
+    return jax.tree.map_with_path(_as_parameter, params), jax.tree.map(_as_array, state)
+
+
+@boundary(differentiated=True, check=_refuse_accidental_pairs)
+def _objective(
+    loss: Callable[..., Any], model: tuple[PyTree, ...], batch: PyTree
+) -> tuple[jax.Array, PyTree]:
+    value = loss(*model, batch)
+    if len(model) == 1:
+        return _as_scalar(value, "loss"), None
+    if not (isinstance(value, tuple) and len(value) == 2):
+        raise TypeError("with has_state=True, loss must return the pair (value, state).")
+    value, state = value
+    if len(structures := {jax.tree.structure(tree) for tree in (model[1], state)}) > 1:
+        raise TypeError(
+            f"loss must return a state with the structure that init gave it, got "
+            f"{' and '.join(map(str, structures))}. Have init return all of it."
+        )
+    return _as_scalar(value, "loss"), state
+
+
+@boundary(check=_refuse_accidental_pairs)
+def _metrics(
+    evaluate: Callable[..., Any], model: tuple[PyTree, ...], batch: PyTree
+) -> dict[str, jax.Array]:
+    values = evaluate(*model, batch)
+    if not isinstance(values, Mapping):
+        raise TypeError('evaluate must return a dict of scalars, as in {"loss": value}.')
+    return {name: _as_scalar(value, f"metric {name!r}") for name, value in values.items()}
+
+
+@boundary()
+def _draw(data: Callable[..., Any], key: jax.Array, step: jax.Array) -> PyTree:
+    return data(key, step)
 
 
 def _as_array(leaf: Any) -> jax.Array:
@@ -219,7 +319,7 @@ def _as_parameter(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
     return _as_array(leaf)
 
 
-def _as_mean(value: Any, name: str) -> jax.Array:
+def _as_scalar(value: Any, name: str) -> jax.Array:
     is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
     if not is_number or jnp.ndim(value) or jnp.iscomplexobj(value):
         got = jax.typeof(value).str_short() if is_number else f"a {type(value).__name__}"

@@ -1,5 +1,6 @@
 """What a run reports: a record every few steps, and its outcome at the end."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,33 +9,59 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsgd.training.data import PyTree, count_rows
+from jaxsgd.core.chunks import in_chunks
+from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.training.data import PyTree
 from jaxsgd.training.metrics import require_metric
-from jaxsgd.training.monitors import Best
+from jaxsgd.training.monitors import Best, is_sound
+from jaxsgd.training.optimizer import find_states
+from jaxsgd.training.precision import LOWEST_SCALE, LossScale
+from jaxsgd.training.problem import parameters
 from jaxsgd.training.sampling import Stream, stream_key
-from jaxsgd.training.step import Carry, Snapshot, Tally, Trial, sample_loss, step
-from jaxsgd.training.trees import even_size, mean_over_rows, select
+from jaxsgd.training.settings import Settings
+from jaxsgd.training.step import (
+    Carry,
+    Snapshot,
+    Trial,
+    gradient,
+    over_sample,
+    sample_loss,
+    step,
+    table_loss,
+)
+from jaxsgd.training.trees import all_finite, select
 
 Record = dict[str, jax.Array]
+_NAMES = "__module__", "__name__", "__qualname__", "__doc__"
 
 
-class _Evaluated(NamedTuple):
-    init: optax.TransformInitFn
-    update: optax.TransformUpdateExtraArgsFn
-    eval_params: Callable[[optax.OptState, PyTree], PyTree]
+@dataclasses.dataclass(frozen=True, repr=False)
+class Probe:
+    """One of our own probes, with its options. Calling it with more options gives another."""
 
+    measure: Callable[..., Record]
+    options: tuple[tuple[str, Any], ...] = ()
 
-def with_eval_params(
-    optimizer: optax.GradientTransformation,
-    eval_params: Callable[[optax.OptState, PyTree], PyTree],
-) -> _Evaluated:
-    """Evaluate and return `eval_params(opt_state, params)` instead of the iterate itself.
+    def __post_init__(self) -> None:
+        vars(self).update({name: getattr(self.measure, name) for name in _NAMES})
+        vars(self)["__wrapped__"] = self.measure
 
-    Use it for iterate averaging, as the outermost wrapper. Optax's schedule-free optimizers need
-    no wrapper: their evaluation parameters are used by default.
-    """
-    checked = as_optimizer(optimizer)
-    return _Evaluated(checked.init, checked.update, eval_params)
+    def __call__(self, *snapshot: Snapshot, **options: Any) -> Any:
+        name, known = self.measure.__name__, list(parameters(self.measure))[1:]
+        wrong = [repr(x) for x in snapshot if not isinstance(x, Snapshot)]
+        if wrong := wrong + [f"{option}=" for option in options if option not in known]:
+            allowed = f"the keyword options {', '.join(known)}" if known else "no options"
+            raise TypeError(
+                f"{name} got {', '.join(wrong)}, but takes {allowed}. Pass it to train or sweep, "
+                f"as in probes=[jaxsgd.probes.{name}]."
+            )
+        options = dict(self.options) | options
+        if snapshot:
+            return self.measure(*snapshot, **options)
+        return Probe(self.measure, tuple((n, _hashable(x)) for n, x in sorted(options.items())))
+
+    def __repr__(self) -> str:
+        return f"{self.measure.__name__}({', '.join(f'{n}={x!r}' for n, x in self.options)})"
 
 
 class Outcome(NamedTuple):
@@ -47,55 +74,64 @@ class Outcome(NamedTuple):
     stopped_at: jax.Array | None
 
 
-def as_optimizer(optimizer: Any) -> Any:
-    """Check an optimizer, and make its `update` accept extra arguments."""
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"expected an Optax transformation, such as jaxsgd.adam(1e-3); got {optimizer!r}."
-        )
-    keep = isinstance(optimizer, _Evaluated)
-    return optimizer if keep else optax.with_extra_args_support(optimizer)
+def with_probe_handles(settings: Settings, tracing: Tracing) -> Settings:
+    """The settings with a handle in place of each of the user's own probes."""
+    probes = (
+        probe if isinstance(probe, Probe) else tracing.refer_to_object(f"<probe {index}>", probe)
+        for index, probe in enumerate(settings.probes)
+    )
+    return dataclasses.replace(settings, probes=tuple(probes))
 
 
 def outcome(trial: Trial, carry: Carry, batch: PyTree = None) -> Outcome:
     """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
+    loss = sample_loss(trial, carry, carry.params, batch)
+    diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss)
+    if carry.loss_scale is not None or find_states(carry.opt_state, optax.ApplyIfFiniteState):
+        diverged |= _is_stuck(trial, carry, batch)
     return Outcome(
         params=eval_params(trial, carry),
         state=carry.state,
         best=carry.best,
-        diverged=carry.guard.diverged(carry.params, carry.state, sample_loss(trial, carry, batch)),
+        diverged=diverged,
         stopped_at=None if carry.plateau is None else carry.plateau.stopped_at,
     )
 
 
 def record(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
     """Measure the run, and let the monitors see the result. `batch` is the next step's."""
-    settings, tally, params = trial.settings, carry.tally, eval_params(trial, carry)
-    count = jnp.maximum(carry.step - tally.since, 1).astype(tally.total.dtype)
+    settings, params = trial.settings, eval_params(trial, carry)
     # At step 0 there is no loss yet. `settle` puts the first batch's there.
-    values = {"train_loss": tally.total / count}
+    loss, tally = carry.tally.close(carry.step, settings)
+    values = {"train_loss": loss}
     for name, rows in trial.problem.eval_data.items():
-        metrics = _evaluate(trial, params, carry.state, rows)
+        metrics = _evaluate(trial, params, carry.state, name, rows)
         _add(values, {f"{name}_{metric}": value for metric, value in metrics.items()})
     if settings.probes:
         _, snapshot = step(trial, carry, batch)
         for probe in settings.probes:
-            _add(values, _run_probe(probe, snapshot))
+            _add(values, probe(snapshot) if isinstance(probe, Probe) else _probe(probe, snapshot))
 
-    def watched(metric: str) -> tuple[jax.Array, Any]:
+    def watched(metric: str) -> jax.Array:
+        """The metric, or NaN for a broken model, whose accuracy can look fine."""
         require_metric(metric, [name for name, value in values.items() if not value.shape])
-        return values[metric].astype(count.dtype), metric != "train_loss" or carry.step > 0
+        losses = [values.get(f"{name}_loss", 0) for name in trial.problem.eval_data]
+        sound = is_sound(params, carry.state) & ~jnp.isnan(jnp.asarray(losses, loss.dtype)).any()
+        return jnp.where(sound, values[metric].astype(loss.dtype), jnp.nan)
 
     best, plateau = carry.best, carry.plateau
     if best is not None and settings.keep_best:
-        value, known = watched(settings.keep_best[0])
-        now = Best(params, carry.state, carry.step, jnp.where(known, value, best.value))
-        best = best.observe(now, sign=settings.keep_best[1])
+        metric, sign = settings.keep_best
+        value = watched(metric)
+        if metric == "train_loss":  # That is a mean over earlier parameters, not these.
+            value = _current_loss(trial, carry, params, batch).astype(loss.dtype)
+            value = jnp.where(is_sound(params, carry.state), value, jnp.nan)
+        best = best.observe(Best(params, carry.state, carry.step, value), sign)
     if plateau is not None and settings.stop:
-        value, known = watched(settings.stop.metric)
-        plateau = select(known, plateau.observe(settings.stop, value, carry.step), plateau)
-    zero = jnp.zeros_like(tally.total)
-    return carry._replace(tally=Tally(zero, zero, carry.step), best=best, plateau=plateau), values
+        known = settings.stop.metric != "train_loss" or carry.step > 0
+        seen = plateau.observe(settings.stop, watched(settings.stop.metric), carry.step)
+        plateau = select(known, seen, plateau)
+    return carry._replace(tally=tally, best=best, plateau=plateau), values
 
 
 def settle(
@@ -125,38 +161,47 @@ def settle(
 
 def eval_params(trial: Trial, carry: Carry) -> PyTree:
     """The parameters that are evaluated and returned."""
-
-    def is_schedule_free(node: object) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
-    params = carry.params
-    if isinstance(trial.optimizer, _Evaluated):
-        params = trial.optimizer.eval_params(carry.opt_state, params)
-    elif states := [
-        *filter(is_schedule_free, jax.tree.leaves(carry.opt_state, is_leaf=is_schedule_free))
-    ]:
-        if len(states) > 1 or len(jax.tree.leaves(states[0].z)) != len(jax.tree.leaves(params)):
-            raise ValueError(
-                "a schedule-free optimizer covers only some of the parameters. Say how to evaluate "
-                "them with jaxsgd.with_eval_params."
-            )
-        params = optax.contrib.schedule_free_eval_params(states[0], params)
-    return carry.dtypes.restore(params)
+    return carry.dtypes.restore(trial.optimizer.eval_params(carry.opt_state, carry.params))
 
 
-def _evaluate(trial: Trial, params: PyTree, state: PyTree, rows: PyTree) -> Record:
-    def chunk_means(_: None, chunk: PyTree, index: Any) -> tuple[Record, None]:
-        key = stream_key(trial.seed, Stream.EVALUATION, index)
-        return trial.problem.metrics(params, state, chunk, key), None
+def _evaluate(trial: Trial, params: PyTree, state: PyTree, name: str, rows: PyTree) -> Record:
+    key = stream_key(trial.seed, Stream.EVALUATION)
+    return in_chunks(
+        lambda rows: trial.problem.metrics(params, state, rows, key),
+        rows,
+        trial.settings.eval_batch_size,
+        name=f"the evaluation of {name!r}",
+    )
 
-    size = even_size(count_rows(rows), trial.settings.eval_batch_size)
-    return mean_over_rows(chunk_means, None, rows, size)[0]
+
+def _current_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree) -> jax.Array:
+    if trial.problem.rows:
+        return table_loss(trial, carry, params)
+    return sample_loss(trial, carry, params, batch)
 
 
-def _run_probe(probe: Callable[[Snapshot], Any], snapshot: Snapshot) -> Mapping[str, Any]:
+def _is_stuck(trial: Trial, carry: Carry, batch: PyTree) -> jax.Array:
+    """Whether a run that skips steps with no finite gradient would skip every one from here."""
+    carry = jax.lax.stop_gradient(carry)
+    if carry.loss_scale is not None:
+        carry = carry._replace(loss_scale=LossScale(np.float32(LOWEST_SCALE)))
+
+    def can_step(batch: PyTree, key: jax.Array) -> jax.Array:
+        return all_finite(gradient(trial, carry, batch, key)[1])
+
+    return ~over_sample(trial, carry, batch, can_step).any()
+
+
+def _hashable(option: Any) -> Any:
+    plain = np.asarray(option).tolist() if hasattr(option, "__array__") else option
+    return tuple(map(_hashable, plain)) if isinstance(plain, list | tuple) else plain
+
+
+@boundary()
+def _probe(probe: Callable[[Snapshot], Any], snapshot: Snapshot) -> Mapping[str, Any]:
     values = probe(snapshot)
     if isinstance(values, Mapping):
-        return values
+        return dict(values)
     name = getattr(probe, "__name__", "")
     if not name.isidentifier():
         raise ValueError('a probe with no name must return a dict, as in {"name": value}.')

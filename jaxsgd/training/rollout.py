@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsgd.core.chunks import even_size
 from jaxsgd.training.loop import advance
 from jaxsgd.training.records import Record
 from jaxsgd.training.step import Carry, Trial
 from jaxsgd.training.timeline import EqualLegs
-from jaxsgd.training.trees import even_size
 
 FEED_ROWS = 2**18
 _TAPE_BYTES = 2**26  # Reverse mode may keep this much of the carries before it checkpoints.

@@ -85,6 +85,17 @@ class Sampler(NamedTuple):
             )
         return index[:count].astype(jnp.int32).reshape(steps, self.batch_size)
 
+    def sample(self, most: int) -> np.ndarray:
+        """The rows of up to `most` batches from all over the table, the same for every seed."""
+        count = min(most, -(-self.rows // self.batch_size))
+        if self.mode == "fixed":  # Its batches are runs of rows, and a loss may rely on that.
+            firsts = np.arange(count) * -(-self.rows // self.batch_size) // count * self.batch_size
+            rows = (firsts[:, None] + np.arange(self.batch_size)) % self.rows
+        else:
+            size = min(count * self.batch_size, self.rows)
+            rows = np.random.default_rng(0).choice(self.rows, size, replace=False)
+        return np.resize(rows, (count, self.batch_size)).astype(np.int32)
+
 
 def _swap(rows: np.uint32, key: jax.Array, round: jax.Array, index: jax.Array) -> jax.Array:
     """One round: reflect the rows about a random pivot, and let each pair flip one coin."""

@@ -25,9 +25,17 @@ _DEFAULT_RECORDS = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Everything but its length that shapes a run. See `train` for the fields."""
+    """Everything but its length that shapes a run. See `train` for the other fields.
+
+    Attributes:
+        shortest_interval: If a run ends fewer steps than this after a record, its last
+            `train_loss` covers the interval before too.
+        has_loader: Whether batches come from the host, and so may differ in their number of rows.
+    """
 
     record_every: int
+    shortest_interval: int
+    has_loader: bool
     sampler: Sampler | None
     batch_size: int | None
     probes: tuple[Callable[..., Any], ...]
@@ -76,7 +84,8 @@ def resolve(
             )
     batch_size = batch_size or rows
     steps = count_steps(problem, batch_size, steps, epochs)
-    if record_every is None:
+    is_default = record_every is None
+    if is_default:
         epoch = round(_steps_per_epoch(problem, batch_size) or 1)
         record_every = max(1, min(epoch, steps), math.ceil(steps / (_DEFAULT_RECORDS - 1)))
     record_every = as_count("record_every", record_every)
@@ -107,6 +116,8 @@ def resolve(
     watched = (keep_best,) if isinstance(keep_best, str) else keep_best
     settings = Settings(
         record_every=record_every,
+        shortest_interval=record_every if is_default else math.ceil(record_every / 2),
+        has_loader=is_loader(problem.data),
         sampler=sampler,
         batch_size=batch_size,
         probes=probes,

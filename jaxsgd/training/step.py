@@ -1,5 +1,6 @@
 """The training step. `train`, every engine and every probe share this one function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
-from jaxsgd.training.data import PyTree, take_rows
+from jaxsgd.core.chunks import in_chunks
+from jaxsgd.training.data import PyTree, count_rows, shared_rows, take_rows
 from jaxsgd.training.monitors import Best, Guard, Plateau
+from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.precision import Dtypes, LossScale, cast_floats, widen
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, draws_batches
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
-from jaxsgd.training.trees import all_finite, like, mean_over_rows, select
+from jaxsgd.training.trees import all_finite, like, select
 
-_SMALL_BATCH = 16  # The loss of fewer rows says little about its usual size.
+_USUAL_BATCH = 16  # The rows that a batch from a data function is taken to have.
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 128
 _PLAIN_SUM = 1024  # Float32 adds this many losses accurately with no compensation.
 
@@ -25,24 +29,51 @@ class Trial(NamedTuple):
     """What stays fixed during a run."""
 
     problem: Problem
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: Optimizer
     settings: Settings
     seed: Any
 
 
 class Tally(NamedTuple):
-    """The batch losses since the last record."""
+    """The batch losses since the record at step `since`.
+
+    Attributes:
+        error: What rounding has lost from `total`.
+        rows: With a loader, the rows so far, by which the losses are weighted.
+        before: The total and the weight of the interval before.
+    """
 
     total: Any
     error: Any
     since: Any
+    rows: Any
+    before: tuple[Any, Any]
 
-    def add(self, loss: jax.Array, *, compensated: bool) -> "Tally":
+    def add(self, loss: jax.Array, batch: PyTree, *, compensated: bool) -> "Tally":
+        tally = self
+        if self.rows is not None:
+            tally, loss = (
+                self._replace(rows=self.rows + count_rows(batch)),
+                loss * count_rows(batch),
+            )
         if not compensated:
-            return self._replace(total=self.total + loss)
+            return tally._replace(total=self.total + loss)
         term = loss - self.error  # Kahan summation.
         total = self.total + term
-        return self._replace(total=total, error=(total - self.total) - term)
+        return tally._replace(total=total, error=(total - self.total) - term)
+
+    def close(self, step: jax.Array, settings: Settings) -> tuple[jax.Array, "Tally"]:
+        """The mean loss at a record, and the tally that goes on from there."""
+        steps, zero = step - self.since, jnp.zeros_like(self.total)
+        weight = steps.astype(zero.dtype) if self.rows is None else self.rows
+        total, count = (
+            jnp.where(steps < settings.shortest_interval, now + before, now)
+            for now, before in zip((self.total, weight), self.before, strict=True)
+        )
+        rows = None if self.rows is None else zero
+        fresh = Tally(zero, zero, step, rows, (self.total, weight))
+        # A run that ends between two records may be resumed, and must then finish the interval.
+        return total / jnp.maximum(count, 1), select(steps >= settings.record_every, fresh, self)
 
 
 class Carry(NamedTuple):
@@ -72,6 +103,7 @@ class Snapshot(NamedTuple):
     loss: jax.Array
     grads: PyTree
     updates: PyTree
+    next_opt_state: optax.OptState
     problem: Problem
 
 
@@ -80,49 +112,48 @@ def begin(trial: Trial, params: PyTree, state: PyTree) -> Carry:
     settings, dtypes, master = trial.settings, Dtypes.of(params), widen(params)
     zero = jnp.zeros((), float)
     half = np.float16 in ((settings.compute_dtype,) if settings.compute_dtype else dtypes.leaves)
-    opt_state = trial.optimizer.init(master)
-    if isinstance(opt_state, optax.LookaheadState) != isinstance(params, optax.LookaheadParams):
-        raise TypeError(
-            "optax.lookahead and optax.LookaheadParams go together. Have init return "
-            "LookaheadParams.init_synced(params), and have the loss read params.fast."
-        )
     carry = Carry(
         params=master,
         state=state,
-        opt_state=jax.tree.map(jnp.asarray, opt_state),
+        opt_state=trial.optimizer.init(master),
         step=jnp.int32(0),
-        tally=Tally(zero, zero, np.int32(0)),
-        guard=Guard(zero, zero),
+        tally=Tally(zero, zero, np.int32(0), zero if settings.has_loader else None, (zero, zero)),
+        guard=Guard(zero, zero, zero, zero, zero),
         dtypes=dtypes,
         loss_scale=LossScale() if half else None,
         best=settings.keep_best
         and Best(params, state, jnp.int32(0), zero + settings.keep_best[1] * np.inf),
         plateau=Plateau.start(zero.dtype) if settings.stop else None,
     )
-    if settings.sampler and settings.sampler.batch_size < _SMALL_BATCH:
-        return carry._replace(guard=Guard(zero, abs(sample_loss(trial, carry)).astype(float)))
+    if settings.sampler:  # The first batch may be far from the rows that the end is judged on.
+        reference = abs(sample_loss(trial, carry, carry.params)).astype(float)
+        return carry._replace(guard=carry.guard._replace(reference=reference))
     return carry
 
 
-def sample_loss(trial: Trial, carry: Carry, batch: PyTree = None) -> jax.Array:
-    """The loss on rows from all over the table, on the latest fresh batches, or on `batch`."""
+def sample_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree = None) -> jax.Array:
+    """The mean loss of the batches of `over_sample`."""
+    carry, params = jax.lax.stop_gradient((carry, params))
+    loss = functools.partial(batch_loss, trial, carry, params)
+    return jax.lax.stop_gradient(over_sample(trial, carry, batch, loss).mean())
+
+
+def over_sample(
+    trial: Trial, carry: Carry, batch: PyTree, measure: Callable[[PyTree, jax.Array], jax.Array]
+) -> jax.Array:
+    """`measure(batch, key)` for some batches that are just like those that the run trains on.
+
+    They come from all over the table, or are the latest of a data function, or else are `batch`.
+    """
     sampler, size = trial.settings.sampler, trial.settings.batch_size
-    count = int(np.clip(_SAMPLE_ROWS // (size or _SMALL_BATCH), 1, _SAMPLE_BATCHES))
-    carry, key = jax.lax.stop_gradient(carry), stream_key(trial.seed, Stream.EVALUATION)
-
-    def loss(step: Any, item: PyTree) -> jax.Array:
-        return _loss(trial, carry, carry.params, fetch(trial, step, item), key)
-
+    count = int(np.clip(_SAMPLE_ROWS // (size or _USUAL_BATCH), 1, _SAMPLE_BATCHES))
+    key = stream_key(trial.seed, Stream.EVALUATION)
     if sampler:
-        shape = min(count, -(-sampler.rows // sampler.batch_size)), sampler.batch_size
-        rows = np.arange(np.prod(shape)) * sampler.rows // np.prod(shape)
-        losses = jax.lax.map(lambda x: loss(None, x), rows.astype(np.int32).reshape(shape))
-    elif callable(trial.problem.data):
+        return jax.lax.map(lambda x: measure(fetch(trial, None, x), key), sampler.sample(count))
+    if draws_batches(trial.problem):
         steps = jnp.maximum(carry.step - 1 - np.arange(count, dtype=np.int32), 0)
-        losses = jax.lax.map(lambda step: loss(step, None), steps)
-    else:
-        losses = loss(None, batch)
-    return jax.lax.stop_gradient(losses.mean())
+        return jax.lax.map(lambda step: measure(fetch(trial, step, None), key), steps)
+    return measure(fetch(trial, None, batch), key)
 
 
 def fetch(trial: Trial, step: Any, item: PyTree) -> PyTree:
@@ -130,7 +161,7 @@ def fetch(trial: Trial, step: Any, item: PyTree) -> PyTree:
     problem = trial.problem
     if trial.settings.sampler:
         return take_rows(problem.data, item)
-    if callable(problem.data):
+    if draws_batches(problem):
         return problem.draw(stream_key(trial.seed, Stream.DATA, step), step)
     return problem.data if item is None else item
 
@@ -142,9 +173,7 @@ def step(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
         batch = jax.lax.with_sharding_constraint(batch, settings.sharding)
     key = stream_key(trial.seed, Stream.LOSS, carry.step)
     loss, grads, state = gradient(trial, carry, batch, key)
-    updates, opt_state = update(
-        trial, carry, loss, grads, lambda params: _loss(trial, carry, params, batch, key)
-    )
+    updates, opt_state = update(trial, carry, loss, grads, batch, key)
     old = carry.params, carry.state, carry.opt_state
     new = like((optax.apply_updates(carry.params, updates), state, opt_state), old)
     loss_scale = carry.loss_scale
@@ -157,58 +186,82 @@ def step(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
         state=new[1],
         opt_state=new[2],
         step=carry.step + 1,
-        tally=carry.tally.add(seen, compensated=settings.record_every > _PLAIN_SUM),
+        tally=carry.tally.add(seen, batch, compensated=settings.record_every > _PLAIN_SUM),
         guard=carry.guard.observe(seen, carry.step),
         loss_scale=loss_scale,
     )
-    return after, Snapshot(carry.step, *old, batch, key, loss, grads, updates, trial.problem)
+    return after, Snapshot(
+        carry.step, *old, batch, key, loss, grads, updates, new[2], trial.problem
+    )
 
 
 def gradient(trial: Trial, carry: Carry, batch: PyTree, key: Any) -> tuple[Any, PyTree, PyTree]:
     """The loss of a batch, its gradient, and the model's next state."""
-    params = carry.params
 
-    def part(state: PyTree, chunk: PyTree, index: Any) -> tuple[PyTree, PyTree]:
-        loss, pullback, state = jax.vjp(
-            lambda p: _objective(trial, carry, p, state, chunk, key, index), params, has_aux=True
-        )
+    def of_batch(batch: PyTree) -> tuple[Any, PyTree, PyTree]:
+        objective = functools.partial(_objective, trial, carry, batch, key)
+        loss, pullback, state = jax.vjp(objective, carry.params, has_aux=True)
         if carry.loss_scale is None:
             (grads,) = pullback(np.ones((), loss.dtype))
         else:
             factor = carry.loss_scale.factor
             grads = optax.tree.scale(1 / factor, *pullback(factor.astype(loss.dtype)))
         # JAX's complex gradient is the conjugate of the direction of steepest ascent.
-        return (loss, optax.tree.conj(grads)), state
+        return loss, optax.tree.conj(grads), state
 
-    (loss, grads), state = mean_over_rows(part, carry.state, batch, trial.settings.microbatch_size)
-    return loss, grads, state
+    return _in_microbatches(trial, of_batch, batch)
 
 
 def update(
-    trial: Trial, carry: Carry, loss: Any, grads: PyTree, value_fn: Callable[[PyTree], Any]
+    trial: Trial, carry: Carry, loss: Any, grads: PyTree, batch: PyTree, key: Any
 ) -> tuple[PyTree, optax.OptState]:
     """Ask the optimizer for its updates, with all that a line search or a plateau rule needs."""
     if isinstance(grads, optax.LookaheadParams):
         grads = grads.fast
+    value_fn = Partial(_value, trial._replace(optimizer=None), carry, batch, key)  # type: ignore[arg-type]
     return trial.optimizer.update(
         grads, carry.opt_state, carry.params, value=loss, grad=grads, value_fn=value_fn
     )
 
 
+def batch_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree, key: Any) -> jax.Array:
+    """The training loss of a batch at `params`."""
+    return _in_microbatches(trial, lambda x: _objective(trial, carry, x, key, params)[0], batch)
+
+
+def table_loss(trial: Trial, carry: Carry, params: PyTree) -> jax.Array:
+    """The training loss of all the rows at `params`."""
+    key = stream_key(trial.seed, Stream.EVALUATION)
+    return in_chunks(
+        lambda rows: _objective(trial, carry, rows, key, params)[0],
+        trial.problem.data,
+        trial.settings.microbatch_size or trial.settings.eval_batch_size,
+        name="the loss of the training set",
+    )
+
+
+def _value(trial: Trial, carry: Carry, batch: PyTree, key: Any, params: PyTree) -> jax.Array:
+    return batch_loss(trial, carry, params, batch, key)
+
+
 def _objective(
-    trial: Trial, carry: Carry, params: PyTree, state: PyTree, chunk: PyTree, key: Any, index: Any
+    trial: Trial, carry: Carry, batch: PyTree, key: Any, params: PyTree
 ) -> tuple[jax.Array, PyTree]:
-    """The loss of one microbatch, in the precision that the model computes in."""
+    """The loss and the next state, in the precision that the model computes in."""
     if dtype := trial.settings.compute_dtype:
-        params, chunk = cast_floats((params, chunk), dtype)
+        params, batch = cast_floats((params, batch), dtype)
     else:
         params = carry.dtypes.restore(params)
-    key = key if index is None else jax.random.fold_in(key, index)
-    return trial.problem.objective(params, state, chunk, key)
+    return trial.problem.objective(params, carry.state, batch, key)
 
 
-def _loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree, key: Any) -> jax.Array:
-    def part(state: PyTree, chunk: PyTree, index: Any) -> tuple[jax.Array, PyTree]:
-        return _objective(trial, carry, params, state, chunk, key, index)
-
-    return mean_over_rows(part, carry.state, batch, trial.settings.microbatch_size)[0]
+def _in_microbatches(trial: Trial, function: Callable[[PyTree], Any], batch: PyTree) -> Any:
+    if (size := trial.settings.microbatch_size) is None:
+        return function(batch)
+    if shared_rows(batch) is None:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
+        raise ValueError(
+            f"microbatch_size needs a batch whose leaves share a first axis of rows, got shapes "
+            f"{shapes}. Give each leaf that axis, or leave the option out."
+        )
+    return in_chunks(function, batch, size, name="a training step")

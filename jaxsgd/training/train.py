@@ -1,7 +1,6 @@
 """Train one model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsgd.training.cache import cached
+from jaxsgd.core.tracing import Tracing
 from jaxsgd.training.data import PyTree, is_loader
 from jaxsgd.training.driver import drive
 from jaxsgd.training.loader import Loader
 from jaxsgd.training.loop import advance
 from jaxsgd.training.monitors import Best
-from jaxsgd.training.problem import Problem, is_traced
-from jaxsgd.training.records import as_optimizer, outcome, settle
+from jaxsgd.training.optimizer import Optimizer, as_optimizer
+from jaxsgd.training.problem import Problem, require_evaluation, with_batch_size, with_handles
+from jaxsgd.training.records import Record, outcome, settle, with_probe_handles
 from jaxsgd.training.rollout import rollout
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 from jaxsgd.training.settings import Settings, as_count, count_steps, resolve
@@ -102,8 +102,8 @@ def train(
         probes: Functions from `jaxsgd.probes`, or your own, to add to each record.
 
     Keyword Args:
-        microbatch_size: Accumulate each batch's gradient over parts of this many rows.
-        eval_batch_size: The most rows to evaluate at once (1,024).
+        microbatch_size: Compute each batch's gradient in parts of this many rows, to save memory.
+        eval_batch_size: The rows to evaluate at once (1,024). Neither size changes the result.
         compute_dtype: Compute the loss in this type, from float32 parameters. `"float16"` also
             scales the loss.
         keep_best: A metric, or `(metric, "min" | "max")`, by which to keep `run.best`.
@@ -153,66 +153,58 @@ def resume(
     )
 
 
-class _Stages:
-    """The compiled parts of a run. Each takes the seed and the arrays of the trial first."""
+def _start(trial: Trial) -> Carry:
+    carry = begin(trial, *trial.problem.initialize(stream_key(trial.seed, Stream.INIT)))
+    sampler = trial.settings.sampler
+    if not trial.settings.has_loader:  # Trace the user's other functions, to fail before compiling.
+        rows = sampler and jnp.zeros((1, sampler.batch_size), jnp.int32)
+        jax.eval_shape(lambda: advance(trial, carry, rows, EqualLegs(1, 1, True)))
+    return carry
 
-    def __init__(
-        self, structure: Any, static: list[Any], settings: Settings, has_loader: bool
-    ) -> None:
-        def stage(function: Callable[..., Any], *static_argnums: int) -> Callable[..., Any]:
-            def call(arrays: list[Any], seed: Any, *args: Any) -> Any:
-                leaves = (s if a is None else a for a, s in zip(arrays, static, strict=True))
-                problem, optimizer = structure.unflatten(leaves)
-                return function(Trial(problem, as_optimizer(optimizer), settings, seed), *args)
 
-            return jax.jit(call, static_argnums=[2 + index for index in static_argnums])
+def _segment(trial: Trial, carry: Carry, feed: Any, legs: Any, room: int) -> tuple[Carry, Record]:
+    if sampler := trial.settings.sampler:
+        feed = sampler.batches(trial.seed, feed, room + 1)
+    return advance(trial, carry, feed, legs)
 
-        def start(trial: Trial) -> Carry:
-            carry = begin(trial, *trial.problem.initialize(stream_key(trial.seed, Stream.INIT)))
-            if not has_loader:  # Trace the user's other functions, to fail before compiling.
-                rows = settings.sampler and jnp.zeros((1, settings.sampler.batch_size), jnp.int32)
-                jax.eval_shape(lambda: advance(trial, carry, rows, EqualLegs(1, 1, True)))
-            return carry
 
-        def segment(trial: Trial, carry: Carry, feed: Any, legs: Any, room: int) -> Any:
-            if settings.sampler:
-                feed = settings.sampler.batches(trial.seed, feed, room + 1)
-            return advance(trial, carry, feed, legs)
-
-        def whole(trial: Trial, carry: Carry, start: int, stop: int) -> Any:
-            return rollout(trial, carry, start, record_steps(start, stop, settings.record_every))
-
-        self.start, self.segment, self.whole = stage(start), stage(segment, 3), stage(whole, 1, 2)
-        self.outcome = stage(outcome)
+def _whole(trial: Trial, carry: Carry, start: int, stop: int) -> tuple[Carry, Record]:
+    return rollout(trial, carry, start, record_steps(start, stop, trial.settings.record_every))
 
 
 def _train(
     problem: Problem, optimizer: Any, settings: Settings, seed: Any, stop: int, past: Run | None
 ) -> Run:
-    as_optimizer(optimizer)
-    if settings.batch_size and "batch_size" in problem.accepts:
-        problem = problem.bind(batch_size=settings.batch_size)
+    require_evaluation(problem)
+    problem = with_batch_size(problem, settings.batch_size)
     loader = Loader(problem.data) if is_loader(problem.data) else None
     if loader:
         problem = dataclasses.replace(problem, data=None)
-    leaves, structure = jax.tree.flatten((problem, optimizer))
-    arrays = [leaf if is_traced(leaf) or isinstance(leaf, jax.Array) else None for leaf in leaves]
-    static = [leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)]
-    source = structure, static, settings, loader is not None
     start = past.steps if past else 0
     records = record_steps(start, stop, settings.record_every)
 
-    with cached(source, lambda: _Stages(*source)) as (stages, closes_over_tracer):
-        carry = past.carry if past else stages.start(arrays, seed)
-        traced = closes_over_tracer or _has_tracer((arrays, seed, carry))
-        if traced and loader:
-            raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
-        if traced:
-            carry, history = stages.whole(arrays, seed, carry, start, stop)
+    with Tracing() as tracing:
+        trial = Trial(
+            with_handles(problem, tracing),
+            Optimizer.of(optimizer, tracing),
+            with_probe_handles(settings, tracing),
+            seed,
+        )
+        first, arrays = tracing.compile(_start, trial)
+        carry = past.carry if past else first(arrays)
+        traced = _has_tracer((first.constants, arrays, carry))
+
+        def segment(*args: Any) -> Any:
+            compiled, arrays = tracing.compile(_segment, trial, *args)
+            if _has_tracer((compiled.constants, arrays)):
+                raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
+            return compiled(arrays)
+
+        if traced and not loader:
+            carry, history = tracing.call(_whole, trial, carry, start, stop, differentiated=True)
         else:
-            segment = functools.partial(stages.segment, arrays, seed)
             carry, history, records = drive(segment, settings, carry, start, records, loader)
-        end = stages.outcome(arrays, seed, carry, loader and loader.last)
+        end = tracing.call(outcome, trial, carry, loader and loader.last, differentiated=traced)
 
     xp: Any = jnp if traced else np
     history = {"step": records, **history}

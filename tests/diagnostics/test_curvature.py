@@ -64,21 +64,18 @@ def test_it_says_when_it_has_not_converged():
     assert "not finite" in repr(sharpness(diagonal(np.full(200, np.nan))))
 
 
-def test_a_second_call_traces_nothing():
-    traces = []
-
+def test_a_second_call_compiles_nothing(compilations):
     def loss(x, batch):
-        traces.append(None)
         return jnp.mean(batch * x**4)
 
     def measure(rows, x):
         return sharpness(sg.Problem(lambda key: 1.0, loss, rows), x)
 
     first = measure([1.0, 1.0], 1.0)
-    count = len(traces)
+    compilations.clear()
     second = measure([1.0, 3.0], 2.0)
     assert (first.value, second.value) == pytest.approx((12, 96))
-    assert len(traces) == count
+    assert not compilations
 
 
 @pytest.mark.parametrize(

@@ -147,12 +147,8 @@ def test_many_kinks_at_once():
     assert check_gradient(lambda x: weights @ jax.nn.relu(x), jnp.zeros(200)).status == "kink"
 
 
-def test_a_problem_with_state_keys_and_fresh_data_compiles_once():
-    traces = []
-    note = traces.append  # The list itself would be read as part of the loss, and so as a change.
-
+def test_a_problem_with_state_keys_and_fresh_data_compiles_once(compilations):
     def loss(w, state, batch, key):
-        note(1)
         keep = jax.random.bernoulli(key, 0.5, batch.shape)
         return jnp.mean(jnp.tanh((batch * keep) @ w * state)), state + 1
 
@@ -161,9 +157,9 @@ def test_a_problem_with_state_keys_and_fresh_data_compiles_once():
 
     problem = sg.Problem(lambda key: (jnp.ones(3), 2.0), loss, data, has_state=True)
     assert check_gradient(problem).status == "ok"
-    count = len(traces)
-    assert check_gradient(problem, jnp.arange(3.0), seed=1).status == "ok"
-    assert len(traces) == count
+    compilations.clear()
+    assert check_gradient(problem, np.arange(3.0, dtype="f4"), seed=1).status == "ok"
+    assert not compilations
 
 
 def test_a_hand_derived_gradient_of_a_problem():

@@ -39,22 +39,18 @@ def test_noise_at_the_end_of_a_run_and_with_no_noise():
     assert (noise.variance, noise.squared_norm, noise.noise_scale) == (0, 0.25, 0)
 
 
-def test_state_and_a_key_for_each_row_with_one_compilation():
-    traces = []
-    note = traces.append  # The list itself would be read as part of the loss, and so as a change.
-
+def test_state_and_a_key_for_each_row_with_one_compilation(compilations):
     def loss(w, state, batch, key):
-        note(1)
         return w * state * jnp.mean(batch + jax.random.normal(key, batch.shape)), state + 1
 
     problem = sg.Problem(lambda key: (1.0, 2.0), loss, np.ones(4000), has_state=True)
     error = 4 * np.sqrt(2 / 4000)
     assert gradient_noise(problem).variance == pytest.approx(4, rel=error)
     assert check_unbiasedness(problem, batch_size=8).ok
-    count = len(traces)
+    compilations.clear()
     assert gradient_noise(problem, state=jnp.float32(3), seed=1).variance == pytest.approx(9, error)
     assert check_unbiasedness(problem, batch_size=8, seed=1).ok
-    assert len(traces) == count
+    assert not compilations
 
 
 def test_variance_with_replacement(x64):
@@ -146,7 +142,7 @@ def test_a_given_state_replaces_that_of_a_run():
     run = sg.train(problem, sg.sgd(0.1), steps=1)
     assert gradient_noise(problem, run).variance == 1
     assert gradient_noise(problem, run, state=3.0).variance == 9
-    assert "batch statistics" in repr(gradient_noise(problem, run, state=0.0))
+    assert "gradient is 0" in repr(gradient_noise(problem, run, state=0.0))
 
 
 def test_bad_input():

@@ -42,18 +42,15 @@ def test_no_rate_is_suggested_when_only_noise_moves_the_loss():
     assert "No rate" in repr(reports[0])
 
 
-def test_another_range_compiles_nothing():
-    traces = []
-
+def test_another_range_compiles_nothing(compilations):
     def loss(p, _):
-        traces.append(None)
         return p**2
 
     problem = sg.Problem(lambda key: 1.0, loss)
     range_test(problem)
-    count = len(traces)
+    compilations.clear()
     range_test(problem, low=1e-3, high=5, seed=1)
-    assert len(traces) == count
+    assert not compilations
 
 
 def test_misuse_is_explained():

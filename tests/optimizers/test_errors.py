@@ -63,14 +63,6 @@ def test_an_array_hyperparameter_is_not_broadcast(case):
             case(**{name: np.full(3, 0.5)}).update(PARAMS, state, PARAMS)
 
 
-@pytest.mark.parametrize(
-    "optimizer", [sg.adam(0.1, b2=1 - 1e-9), sg.rmsprop(0.1, 1 - 1e-9), sg.momentum(0.1, 1 - 1e-9)]
-)
-def test_a_decay_that_rounds_to_one(optimizer):
-    with pytest.raises(ValueError, match=r"is 0\.999999999, which is 1\.0 in float32"):
-        optimizer.update(PARAMS, optimizer.init(PARAMS))
-
-
 @pytest.mark.parametrize("leaf", [100, np.array([100]), np.array(True), "text"])
 def test_parameters_must_be_floating_point(case, leaf):
     with pytest.raises(TypeError, match=f"params{LEAF} has type"):

@@ -99,6 +99,15 @@ def test_python_and_traced_hyperparameters_agree(case, descend):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-6), state, traced_state)
 
 
+def test_a_decay_that_float32_would_round_to_one(case, descend, follow):
+    near_one = {name: 1 - 1e-9 for name in case.numbers if name in ("b1", "b2", "decay")}
+    numbers, targets = near_one | {"learning_rate": 1e-6}, TARGETS[:9]
+    path, _ = descend(case(**numbers), jnp.zeros(3), targets)
+    assert_allclose(path, follow(case.reference(**numbers), np.zeros(3), targets), rtol=1e-4)
+    traced, _ = jax.jit(descend)(case(**numbers), jnp.zeros(3), targets)
+    assert (np.sign(traced[0]) == np.sign(path[0])).all()  # It moves, though jit rounds the decay.
+
+
 def test_float32_hyperparameters_vmap_over_bfloat16_in_a_scan(case, descend, follow):
     scales = np.array([1.0, 0.5], np.float32)
     start, targets = jnp.array(START, jnp.bfloat16), jnp.array(TARGETS[:3], jnp.bfloat16)

@@ -184,7 +184,7 @@ def test_predict_takes_a_run_and_makes_no_label_of_nan():
 def test_validation_targets_are_matched_by_name():
     y = pd.DataFrame(X[:, :2], columns=["a", "b"])
     problem = linear_regression(X, y, validation=(X, y[["b", "a"]]))
-    np.testing.assert_array_equal(problem.eval_data["val"][1], y)
+    np.testing.assert_array_equal(problem.eval_data["val"][1], problem.data[1])
 
 
 def test_masked_entries_are_missing():

@@ -129,9 +129,7 @@ def test_a_tile_whose_runs_have_all_stopped_takes_no_more_steps(bowl, engine):
     assert np.ptp(result.history.train_loss.values[0, 0, 1:]) == 0
 
 
-def test_new_floats_seeds_and_data_trace_and_compile_nothing(
-    logistic, engine, compilations, monkeypatch
-):
+def test_new_floats_seeds_and_data_compile_nothing(logistic, engine, compilations, monkeypatch):
     traces = []
 
     def run(rates, seeds, data):
@@ -144,10 +142,10 @@ def test_new_floats_seeds_and_data_trace_and_compile_nothing(
         sg.sweep(problem, space, seeds=seeds, steps=5, batch_size=4, engine=engine)
         return len(traces)
 
-    count = run([0.1, 0.2], [0, 1], logistic.data)
+    assert run([0.1, 0.2], [0, 1], logistic.data) == 1
     compilations.clear()
     monkeypatch.delattr(kernel, "Kernel")
-    assert run([0.3, 0.4], [7, 8], jax.tree.map(np.flip, jax.device_get(logistic.data))) == count
+    assert run([0.3, 0.4], [7, 8], jax.tree.map(np.flip, jax.device_get(logistic.data))) == 2
     assert not compilations
 
 

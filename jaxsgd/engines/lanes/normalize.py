@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from jaxsgd.core.jaxprs import CALLS, open_jaxpr, scan_operands, split, while_operands
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import threefry
 from jaxsgd.engines.lanes.expr import BOOL, INDEX
@@ -32,14 +33,6 @@ _PLACEMENT = frozenset(("sharding", "out_sharding"))
 # elementary function has one implementation, which is therefore also the most accurate.
 _OPTIONS = {"accuracy": (None, *jax.lax.AccuracyMode), "out_dtype": (None,), "order": (None,)}
 
-# For each call primitive, the parameter that holds its body. The others steer only
-# differentiation and compilation.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 CONTROL = {
     "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
     "scan": {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"},
@@ -81,26 +74,6 @@ def _out(aval: Any) -> Out:
     raise Unsupported(f"dtype {dtype}")
 
 
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def _cut(items: Sequence[Any], *sizes: int) -> list[list[Any]]:
-    """Pieces of the given sizes, and then the rest."""
-    ends = [0, *np.cumsum(sizes).tolist(), len(items)]
-    return [list(items[ends[k] : ends[k + 1]]) for k in range(len(sizes) + 1)]
-
-
-def _while_operands(eqn: JaxprEqn, items: Sequence[Any]) -> list[list[Any]]:
-    return _cut(items, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
-
-
-def _scan_operands(eqn: JaxprEqn, items: Sequence[Any]) -> list[list[Any]]:
-    if "ft_in" in eqn.params:  # JAX 0.12 describes the three groups as a tree.
-        return _cut(items, *map(len, eqn.params["ft_in"].unpack()[:2]))
-    return _cut(items, eqn.params["num_consts"], eqn.params["num_carry"])
-
-
 def _expand(eqn: JaxprEqn) -> Any:
     """The ordinary primitives behind one of JAX 0.12's high-level ones, such as `searchsorted`."""
     given = [var.aval for var in eqn.invars]
@@ -126,7 +99,7 @@ class _Variation:
         self._known: dict[tuple[int, Flags], Flags] = {}
 
     def of_jaxpr(self, jaxpr: Any, flags: Flags) -> Flags:
-        key, jaxpr = (id(jaxpr), flags), _open(jaxpr)
+        key, jaxpr = (id(jaxpr), flags), open_jaxpr(jaxpr)
         if key not in self._known:
             varying = {id(var) for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
             for eqn in jaxpr.eqns:
@@ -141,10 +114,10 @@ class _Variation:
         if name in CALLS:
             return self.of_jaxpr(eqn.params[CALLS[name]], flags)
         if name == "while":
-            _, fixed, carried = _while_operands(eqn, flags)
+            _, fixed, carried = while_operands(eqn.params, flags)
             return self._settle(eqn.params["body_jaxpr"], fixed, carried, [])
         if name == "scan":
-            return self._settle(eqn.params["jaxpr"], *_scan_operands(eqn, flags))
+            return self._settle(eqn.params["jaxpr"], *scan_operands(eqn.params, flags))
         if name == "cond" and not flags[0]:
             results = [self.of_jaxpr(branch, flags[1:]) for branch in eqn.params["branches"]]
             return tuple(map(any, zip(*results, strict=True)))
@@ -166,7 +139,7 @@ class _Translator:
         self._expansions: list[Any] = []  # Kept alive, since `_Variation` knows jaxprs by `id`.
 
     def run(self, closed: Any, args: Sequence[Array]) -> list[Array]:
-        jaxpr = _open(closed)
+        jaxpr = open_jaxpr(closed)
         values = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             values[var] = self._constant(value, var.aval)
@@ -216,7 +189,7 @@ class _Translator:
         return results
 
     def _while(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
-        test_args, body_args, first = _while_operands(eqn, args)
+        test_args, body_args, first = while_operands(eqn.params, args)
 
         def tested(carried: list[Array]) -> list[Array]:
             (again,) = self.run(eqn.params["cond_jaxpr"], test_args + carried)
@@ -232,14 +205,14 @@ class _Translator:
 
     def _scan(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         g, length = self.g, eqn.params["length"]
-        fixed, first, xs = _scan_operands(eqn, args)
+        fixed, first, xs = scan_operands(eqn.params, args)
         ys = [full(shape, 0, dtype) for shape, dtype in (_out(v.aval) for v in eqn.outvars)]
 
         def step(state: list[Array]) -> list[Array]:
-            (_, done), carried, ys = _cut(state, 2, len(first))
+            (_, done), carried, ys = split(state, 2, len(first))
             row = length - 1 - done.element if eqn.params["reverse"] else done.element
             rows = [take(g, x, 0, row) for x in xs]
-            carried, rows = _cut(self.run(eqn.params["jaxpr"], fixed + carried + rows), len(first))
+            carried, rows = split(self.run(eqn.params["jaxpr"], fixed + carried + rows), len(first))
             done = g.elementwise(lambda n: n + 1, done)
             ys = [put(g, y, 0, row, part) for y, part in zip(ys, rows, strict=True)]
             return [g.elementwise(lambda n: n < length, done), done, *carried, *ys]
@@ -262,7 +235,7 @@ class _Translator:
         varying = self._variation.of_equation(eqn, _flags(args))
         results = [full(shape, 0, dtype) for shape, dtype in (_out(v.aval) for v in eqn.outvars)]
         passed: dict[int, int] = {}
-        for branch in map(_open, branches):
+        for branch in map(open_jaxpr, branches):
             positions = {id(var): k for k, var in enumerate(branch.invars)}
             for j, k in enumerate(positions.get(id(var)) for var in branch.outvars):
                 if k is not None and j not in passed and operands[k].varying == varying[j]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.sweeps.digests import digest, label
+from jaxsgd.core.fingerprint import digest, label
 from jaxsgd.sweeps.layout import Layout, Leaf
 from jaxsgd.sweeps.ledger import Book, Ledger
 from jaxsgd.sweeps.spaces import Points

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxsgd.core.fingerprint import digest
 from jaxsgd.engines.interface import Tile
-from jaxsgd.sweeps.digests import digest
 from jaxsgd.sweeps.ledger import Book, Ledger, Piece
 from jaxsgd.sweeps.store import files
 from jaxsgd.sweeps.store.arrays import pack

@@ -1,0 +1,1 @@
+"""Tools for jaxprs and caching, which know nothing of training."""

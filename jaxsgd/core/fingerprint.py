@@ -1,0 +1,175 @@
+"""Know a function by what its jaxpr computes.
+
+A fingerprint is compared within one process. Its digest is a text that is the same in every
+process. Neither depends on the names of functions and variables, or on code that is never used.
+"""
+
+import contextlib
+import hashlib
+import inspect
+import re
+import types
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+
+from jaxsgd.core.jaxprs import Graph, Node, Value
+
+_ADDRESS = re.compile(r"(?: at )?0x[0-9a-f]{6,}")
+_CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
+_PLAIN = bool, int, float, complex, str, bytes, np.ndarray, np.generic, jax.Array
+_inner: weakref.WeakKeyDictionary[Any, dict[bool, "Fingerprint"]] = weakref.WeakKeyDictionary()
+
+
+class Fingerprint:
+    """Equal for two graphs only if they compute the same."""
+
+    __slots__ = ("_hash", "tokens")
+
+    def __init__(self, tokens: tuple[Hashable, ...]) -> None:
+        self.tokens, self._hash = tokens, hash(tokens)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self.tokens == other.tokens
+
+
+class RuleNeedsItsTrace(Exception):
+    """A custom derivative closes over a tracer, so it cannot be used once the trace has ended."""
+
+
+def fingerprint(
+    graph: Graph, names: Mapping[Value, Hashable] | None = None, *, differentiated: bool = False
+) -> Fingerprint:
+    """The fingerprint of a graph.
+
+    Args:
+        names: What to know inputs and constants by, in place of their positions and contents.
+        differentiated: Whether custom derivatives count too. They are Python functions that a
+            jaxpr holds and has not called, so each is traced here.
+    """
+    known: dict[Value, Hashable] = {value: ("input", i) for i, value in enumerate(graph.inputs)}
+    known.update(names or {})
+    known.update({value: digest(x) for value, x in graph.constants.items() if value not in known})
+
+    def read(value: Value) -> Hashable:
+        name = known[value] if value.literal is None else np.asarray(value.literal).tobytes()
+        return name, value.aval
+
+    tokens: list[Hashable] = []
+    for number, node in enumerate(graph.nodes):
+        params = parameters(node, differentiated=differentiated)
+        tokens.append((node.name, params, *map(read, node.inputs)))
+        known.update((value, (number, place)) for place, value in enumerate(node.outputs))
+    return Fingerprint((*tokens, *map(read, graph.outputs)))
+
+
+def parameters(node: Node, *, differentiated: bool = False) -> Hashable:
+    """All that decides what a node makes of its operands."""
+
+    def token(value: Any) -> Hashable:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            # JAX reuses the jaxprs of jitted functions, and those are most of a model.
+            known = _inner.setdefault(value, {})
+            if differentiated not in known:
+                known[differentiated] = fingerprint(Graph.of(value), differentiated=differentiated)
+            return known[differentiated]
+        return tuple(map(token, value)) if isinstance(value, tuple | list) else value
+
+    if node.name in _CUSTOM_RULES:
+        body = fingerprint(Graph.of(node.params["call_jaxpr"]))
+        return body, _derivative(node) if differentiated else None
+    params = ((name, token(value)) for name, value in node.params.items() if name != "name")
+    return *sorted(params), node.equation.ctx.threefry_partitionable
+
+
+def digest(*values: Any) -> str:
+    """Hash fingerprints, arrays and plain values."""
+    state = hashlib.sha256()
+    for part in _parts(values):
+        state.update(part.encode() if isinstance(part, str) else part)
+        state.update(b"\0")
+    return state.hexdigest()[:32]
+
+
+def label(value: Any) -> str:
+    """A short text for a value that is the same in every process."""
+    return getattr(value, "__name__", None) or _ADDRESS.sub("", repr(value))
+
+
+def is_key(array: Any) -> TypeGuard[jax.Array]:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
+    """The fingerprint of a custom rule, and of the rules of the functions that it calls in turn."""
+    fixed = node.params["num_consts"]
+    free = [
+        place
+        for place, value in enumerate(node.inputs)
+        if place >= fixed and jnp.issubdtype(value.aval.dtype, jnp.inexact)
+    ]
+
+    def derivative(*arrays: Any) -> Any:
+        def call(*chosen: Any) -> Any:
+            given = dict(enumerate(arrays)) | dict(zip(free, chosen, strict=True))
+            return [x for x in node.bind(*given.values()) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        primals = [arrays[place] for place in free]
+        if node.name == "custom_jvp_call":
+            return jax.jvp(call, primals, primals)
+        results, pullback = jax.vjp(call, *primals)
+        return results, pullback(results)
+
+    try:
+        graph = Graph.of(jax.make_jaxpr(derivative)(*(value.aval for value in node.inputs)))
+    except jax.errors.UnexpectedTracerError as error:
+        raise RuleNeedsItsTrace from error
+    except Exception as error:  # A rule may exist only to refuse, and never be reached.
+        return type(error).__name__
+    if any(isinstance(x, jax.core.Tracer) for x in graph.constants.values()):
+        raise RuleNeedsItsTrace
+    outer = *outer, _source(node)  # A rule usually calls its own function.
+    called = (x for x in graph.nodes if x.name in _CUSTOM_RULES and _source(x) not in outer)
+    return fingerprint(graph), *(_derivative(inner, outer) for inner in called)
+
+
+def _source(node: Node) -> str:
+    return next(iter(jaxprs_in_params(node.params))).debug_info.func_src_info
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Fingerprint):
+        yield from _parts(value.tokens)
+    elif isinstance(value, tuple | list):
+        yield str(len(value))
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        yield f"{array.dtype}{array.shape}"
+        yield array.ravel().view(np.uint8)
+    elif isinstance(value, jax.core.ShapedArray):
+        yield f"{value.dtype}{value.shape}"
+    elif isinstance(value, types.CodeType):
+        yield from _parts((value.co_code, value.co_consts, value.co_names))
+    elif isinstance(function := getattr(value, "callback_func", value), types.FunctionType):
+        yield from _callback(function)
+    else:
+        yield _ADDRESS.sub("", repr(value))
+
+
+def _callback(function: types.FunctionType) -> Iterator[Any]:
+    """A host callback has no jaxpr. It counts by its code and by the numbers that it names."""
+    yield from _parts(function.__code__)
+    with contextlib.suppress(ValueError):  # A variable of its closure may not be assigned yet.
+        named = inspect.getclosurevars(function)
+        values = (named.nonlocals | named.globals).items()  # type: ignore[operator]
+        yield from _parts(sorted(item for item in values if isinstance(item[1], _PLAIN)))

@@ -1,0 +1,152 @@
+"""A jaxpr as a graph that is easy to read, to edit and to run again."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+Item = TypeVar("Item")
+
+# For each call primitive, the parameter that holds its body. The others steer only
+# differentiation and compilation.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """An array in a graph. `literal` is its number, if it is a scalar that the trace knew."""
+
+    aval: Any
+    literal: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())  # A token has none.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One application of the primitive of `equation`."""
+
+    equation: JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    def bind(self, *arrays: Any, **changed: Any) -> Sequence[Any]:
+        """Apply the primitive to `arrays`, with some of its parameters `changed`."""
+        primitive = self.equation.primitive
+        with self.equation.ctx.manager:
+            results = primitive.bind(*arrays, **primitive.get_bind_params(self.params | changed))
+        return results if primitive.multiple_results else [results]
+
+
+class Graph(NamedTuple):
+    """The nodes that the outputs need, in order, and the arrays that were closed over."""
+
+    inputs: list[Value]
+    constants: dict[Value, Any]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    @classmethod
+    def of(cls, closed: ClosedJaxpr | Jaxpr) -> Self:
+        jaxpr = open_jaxpr(closed)
+        values = {var: Value(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
+        arrays = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
+        constants = {values[var]: array for var, array in arrays}
+
+        def read(var: Any) -> Value:
+            if not isinstance(var, Literal):
+                return values[var]
+            # A NumPy scalar array may be a view of the user's own, which can change later.
+            return Value(var.aval, var.val.copy() if isinstance(var.val, np.ndarray) else var.val)
+
+        nodes = []
+        for equation in jaxpr.eqns:
+            node = Node(equation, list(map(read, equation.invars)), [])
+            node.outputs = [Value(var.aval) for var in equation.outvars]
+            values.update(zip(equation.outvars, node.outputs, strict=True))
+            nodes.append(node)
+        inputs = [values[var] for var in jaxpr.invars]
+        return cls(inputs, constants, nodes, list(map(read, jaxpr.outvars))).pruned()
+
+    def pruned(self) -> Self:
+        """Drop what neither an output nor a side effect needs."""
+        live, nodes = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.equation.effects or not live.isdisjoint(node.outputs):
+                live.update(node.inputs)
+                nodes.append(node)
+        constants = {value: array for value, array in self.constants.items() if value in live}
+        return self._replace(constants=constants, nodes=nodes[::-1])
+
+    def inlined(self, chosen: Callable[[Node], bool] = lambda node: True) -> Self:
+        """Replace the chosen calls by their bodies. A call's own derivative is then lost."""
+        constants, nodes = dict(self.constants), []
+
+        def splice(graph: Graph, renamed: dict[Value, Value]) -> list[Value]:
+            for node in graph.nodes:
+                inputs = [renamed.get(value, value) for value in node.inputs]
+                if node.name in CALLS and chosen(node):
+                    body = Graph.of(node.params[CALLS[node.name]])
+                    constants.update(body.constants)
+                    results = splice(body, dict(zip(body.inputs, inputs, strict=True)))
+                    renamed.update(zip(node.outputs, results, strict=True))
+                else:
+                    nodes.append(Node(node.equation, inputs, node.outputs))
+            return [renamed.get(value, value) for value in graph.outputs]
+
+        outputs = splice(self, {})
+        return self._replace(constants=constants, nodes=nodes, outputs=outputs).pruned()
+
+    def run(self, arrays: Sequence[Any], constants: Mapping[Value, Any] | None = None) -> list[Any]:
+        """Apply the graph to `arrays`, with its own constants unless others are given."""
+        known = dict(self.constants if constants is None else constants)
+        known.update(zip(self.inputs, arrays, strict=True))
+        for node in self.nodes:
+            operands = (known.get(value, value.literal) for value in node.inputs)
+            known.update(zip(node.outputs, node.bind(*operands), strict=True))
+        return [known.get(value, value.literal) for value in self.outputs]
+
+
+def open_jaxpr(jaxpr: ClosedJaxpr | Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[arg-type]
+
+
+def while_operands(params: Mapping[str, Any], items: Sequence[Item]) -> list[list[Item]]:
+    """Split the operands of a `while` into those of its condition, of its body, and its carry."""
+    return split(items, params["cond_nconsts"], params["body_nconsts"])
+
+
+def scan_operands(params: Mapping[str, Any], items: Sequence[Item]) -> list[list[Item]]:
+    """Split the operands of a `scan` into its constants, its carry and those it steps through."""
+    if "ft_in" in params:  # JAX 0.12 describes the three groups as a tree.
+        return split(items, *map(len, params["ft_in"].unpack()[:2]))
+    return split(items, params["num_consts"], params["num_carry"])
+
+
+def split(items: Sequence[Item], *sizes: int) -> list[list[Item]]:
+    """Pieces of the given sizes, and then the rest."""
+    ends = [0, *np.cumsum(sizes).tolist(), len(items)]
+    return [list(items[ends[k] : ends[k + 1]]) for k in range(len(sizes) + 1)]
+
+
+def nbytes(array: Any) -> int:
+    """The size of anything that has a shape and a dtype."""
+    return math.prod(array.shape) * array.dtype.itemsize

@@ -1,0 +1,173 @@
+"""How the loop calls an optimizer, and which parameters it evaluates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import optax
+from jax.tree_util import Partial
+
+from jaxsgd import optimizers
+from jaxsgd.core.traces import Handle
+from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.optimizers.rule import is_built_in
+from jaxsgd.training.data import PyTree
+
+_FACTORIES = (
+    optimizers.adagrad,
+    optimizers.adam,
+    optimizers.adamw,
+    optimizers.momentum,
+    optimizers.nag,
+    optimizers.rmsprop,
+    optimizers.sgd,
+)
+
+
+class _Evaluated(NamedTuple):
+    init: optax.TransformInitFn
+    update: optax.TransformUpdateExtraArgsFn
+    eval_params: Callable[[optax.OptState, PyTree], PyTree]
+
+
+def with_eval_params(
+    optimizer: optax.GradientTransformation,
+    eval_params: Callable[[optax.OptState, PyTree], PyTree],
+) -> _Evaluated:
+    """Evaluate and return `eval_params(opt_state, params)` instead of the iterate itself.
+
+    Use it for iterate averaging, as the outermost wrapper. Optax's schedule-free optimizers need
+    no wrapper: their evaluation parameters are used by default.
+    """
+    checked = as_optimizer(optimizer)
+    return _Evaluated(checked.init, checked.update, eval_params)
+
+
+def as_optimizer(optimizer: Any) -> Any:
+    """Check an optimizer, and make its `update` accept extra arguments."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"expected an Optax transformation, such as jaxsgd.adam(1e-3); got {optimizer!r}."
+        )
+    keep = isinstance(optimizer, _Evaluated)
+    return optimizer if keep else optax.with_extra_args_support(optimizer)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """An optimizer as a program holds it: a way to make it, with handles for the user's objects.
+
+    One of ours with plain numbers for arguments needs no handle, and so is traced only once.
+    """
+
+    make: Partial
+
+    @classmethod
+    def of(cls, optimizer: Any, tracing: Tracing) -> Self:
+        """From a transformation. If it is a pytree, its floats and arrays become inputs."""
+        as_optimizer(optimizer)
+        leaves, structure = jax.tree.flatten(optimizer)
+        leaves = [_refer(f"optimizer[{i}]", leaf, tracing) for i, leaf in enumerate(leaves)]
+        assemble = functools.partial(jax.tree.unflatten, structure)
+        if is_built_in(optimizer):
+            return cls(Partial(_itself, assemble(leaves)))
+        return cls(Partial(_call, tracing.refer("<optimizer>", assemble), leaves))
+
+    @classmethod
+    def from_factory(
+        cls, factory: Callable[..., Any], arguments: Mapping[str, Any], tracing: Tracing
+    ) -> Self:
+        """From a factory and its keyword arguments, which may be handles already."""
+        named = {name: _refer(name, value, tracing) for name, value in arguments.items()}
+        if any(factory is known for known in _FACTORIES):
+            return cls(Partial(factory, **named))
+        return cls(Partial(_call, tracing.refer_to_object("<factory>", factory), **named))
+
+    def init(self, params: PyTree) -> optax.OptState:
+        return _init(self.make, params)
+
+    def update(
+        self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        """The updates and the next state. Functions among `extra` must be `Partial`s."""
+        return _update(self.make, grads, opt_state, params, {} if self._is_ours else extra)
+
+    def eval_params(self, opt_state: optax.OptState, params: PyTree) -> PyTree:
+        """The parameters that are evaluated and returned."""
+        return params if self._is_ours else _eval_params(self.make, opt_state, params)
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.make.func is not _call
+
+
+def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
+    """The states of one kind, however deep in chains and wrappers they lie."""
+
+    def is_wanted(node: object) -> bool:
+        return isinstance(node, kind)
+
+    return list(filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)))
+
+
+def _refer(name: str, value: Any, tracing: Tracing) -> Any:
+    is_plain = isinstance(value, Handle) or type(value) in (type(None), bool, int)
+    return value if is_plain else tracing.refer(name, value)
+
+
+def _itself(optimizer: Any) -> Any:
+    return optimizer
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@boundary()
+def _init(make: Callable[[], Any], params: PyTree) -> optax.OptState:
+    opt_state = as_optimizer(make()).init(params)
+    if isinstance(opt_state, optax.LookaheadState) != isinstance(params, optax.LookaheadParams):
+        raise TypeError(
+            "optax.lookahead and optax.LookaheadParams go together. Have init return "
+            "LookaheadParams.init_synced(params), and have the loss read params.fast."
+        )
+    if find_states(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise TypeError(
+            "optax.contrib.dpsgd needs a gradient for each example, and the loop gives an "
+            "optimizer the gradient of the batch. Train with it in a loop of your own."
+        )
+    return opt_state
+
+
+@boundary()
+def _update(
+    make: Callable[[], Any], grads: PyTree, opt_state: Any, params: PyTree, extra: dict[str, Any]
+) -> tuple[PyTree, optax.OptState]:
+    updates, opt_state = as_optimizer(make()).update(grads, opt_state, params, **extra)
+    given = dict(jax.tree.leaves_with_path(updates))
+    for path, param in jax.tree.leaves_with_path(params):
+        if (shape := np.shape(given.get(path, param))) != param.shape:
+            raise ValueError(
+                f"the optimizer gave an update of shape {shape} for params"
+                f"{jax.tree_util.keystr(path)}, which has shape {param.shape}. It gets the "
+                "gradient of the batch, not one for each example, and must keep that shape."
+            )
+    return updates, opt_state
+
+
+@boundary()
+def _eval_params(make: Callable[[], Any], opt_state: optax.OptState, params: PyTree) -> PyTree:
+    if isinstance(optimizer := make(), _Evaluated):
+        return optimizer.eval_params(opt_state, params)
+    if not (states := find_states(opt_state, optax.contrib.ScheduleFreeState)):
+        return params
+    if len(states) > 1 or len(jax.tree.leaves(states[0].z)) != len(jax.tree.leaves(params)):
+        raise ValueError(
+            "a schedule-free optimizer covers only some of the parameters. Say how to evaluate "
+            "them with jaxsgd.with_eval_params."
+        )
+    return optax.contrib.schedule_free_eval_params(states[0], params)
