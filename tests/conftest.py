@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,8 @@ import optax
 import pytest
 
 import jaxsgd as sg
+
+Fit = collections.namedtuple("Fit", "params history diverged best stopped_at")
 
 
 @pytest.fixture
@@ -16,6 +20,32 @@ def x64():
 @pytest.fixture(params=["xla", "lanes"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture(params=["train", "xla", "lanes"])
+def fit(request):
+    """Trains one run by `train` or by a sweep on either engine, and reads both alike."""
+
+    def run(problem, factory=sg.sgd, hyperparams=None, **options):
+        values = {"learning_rate": 0.5} if hyperparams is None else hyperparams
+        if request.param == "train":
+            bound = {name: x for name, x in values.items() if name in problem.accepts}
+            optimizer = factory(**{name: x for name, x in values.items() if name not in bound})
+            done = sg.train(problem.bind(**bound), optimizer, **options)
+            best, stopped_at = done.best and done.best.params, done.stopped_at
+            return Fit(done.params, done.history, bool(done.diverged), best, stopped_at)
+        space = sg.points(factory, [values])
+        done = sg.sweep(problem, space, seeds=1, engine=request.param, **options)
+        return Fit(
+            done.params(0, 0),
+            {name: x.values[0, 0] for name, x in done.history.items()},
+            done.status.item() == "diverged",
+            done.params(0, 0, best=True) if "keep_best" in options else None,
+            done.stopped_at.fillna(-1).item(),
+        )
+
+    run.entry = request.param
+    return run
 
 
 @pytest.fixture

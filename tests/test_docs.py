@@ -84,6 +84,8 @@ def check_optuna(page):
 
 def check_readme(page):
     assert len(next(blocks("README.md")).strip().splitlines()) <= 15
+    plan = sg.plan(page.problem, page.spaces, seeds=8, epochs=20, batch_size=32)
+    assert plan.engine == "lanes", plan
     compared = page.result.compare("val_loss", report="val_accuracy")
     assert len(compared.entries) == 3
     assert min(entry.score.mean for entry in compared.entries) >= 0.96

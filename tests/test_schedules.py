@@ -254,3 +254,18 @@ def test_robbins_monro_does_not_guess():
         s.robbins_monro(s.warmup(optax.constant_schedule(0.1), 5))
     with pytest.raises(TypeError, match="traced or batched"):
         jax.jit(s.robbins_monro)(s.polynomial(0.1, 1.0))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: s.warmup_cosine(1, 0.1, 100),
+        lambda: s.warmup(0.1, 0.05),
+        lambda: s.cosine(1, 0.9),
+        lambda: s.step_decay(1, period=0.3),
+        lambda: s.warm_restarts(1, period=0.25),
+    ],
+)
+def test_a_length_is_never_a_fraction_of_the_run(make):
+    with pytest.raises(ValueError, match="must be a number of steps"):
+        make()

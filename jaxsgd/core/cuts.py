@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsgd.core.jaxprs import Node
 
@@ -55,7 +56,11 @@ def cuts(node: Node, rows: int) -> list[Cut]:
         parts = zip((*node.inputs, *node.outputs), (*cut.inputs, *cut.outputs), strict=True)
         return all(value.shape[x] % rows == 0 for value, x in parts if isinstance(x, int))
 
-    return list(filter(fits, _RULES[node.name](node))) if node.name in _RULES else []
+    def plain(parts: Iterable[Any]) -> tuple[Part, ...]:  # Parameters may hold NumPy integers.
+        return tuple(int(x) if isinstance(x, np.integer) else x for x in parts)
+
+    found = _RULES[node.name](node) if node.name in _RULES else ()
+    return list(filter(fits, (Cut(*map(plain, cut)) for cut in found)))
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -147,7 +152,7 @@ def _random_bits(node: Node) -> Iterator[Cut]:
     by_position = (
         not keys.shape
         and str(keys.aval.dtype) == "key<fry>"
-        and node.equation.ctx.threefry_partitionable
+        and node.is_partitionable
         and (node.params["bit_width"], node.params.get("num_streams", 1)) == (32, 1)
         and math.prod(shape) <= 2**32
     )

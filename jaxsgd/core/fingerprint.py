@@ -87,7 +87,7 @@ def parameters(node: Node, *, differentiated: bool = False) -> Hashable:
         body = fingerprint(Graph.of(node.params["call_jaxpr"]))
         return body, _derivative(node) if differentiated else None
     params = ((name, token(value)) for name, value in node.params.items() if name != "name")
-    return *sorted(params), node.equation.ctx.threefry_partitionable
+    return *sorted(params), node.name.startswith("random_") and node.is_partitionable
 
 
 def digest(*values: Any) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
@@ -47,6 +48,12 @@ class Node:
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+    @property
+    def is_partitionable(self) -> bool:
+        """Whether it was traced under `jax.threefry_partitionable`, which decides random bits."""
+        with self.equation.ctx.manager:
+            return jax.threefry_partitionable.value
 
     def bind(self, *arrays: Any, **changed: Any) -> Sequence[Any]:
         """Apply the primitive to `arrays`, with some of its parameters `changed`."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxsgd.core.cache import MODES, modes
+from jaxsgd.core.cache import CACHE, MODES, modes
 from jaxsgd.core.fingerprint import RuleNeedsItsTrace, fingerprint
 from jaxsgd.core.floats import Formulas, compute_the_same
 from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
@@ -35,6 +35,16 @@ class FloatHandle(Handle):
     """Stands for a Python float, or for one in each configuration of a sweep."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LibraryHandle(Handle):
+    """Stands for a library's function that takes the floats of a call, and that nobody edits."""
+
+
+class Fixed(float):
+    """A float that is part of a program, and not one of its inputs."""
+
+
 class NeedsValues(Exception):
     """The user's code must see these floats, which differ by configuration, as Python floats."""
 
@@ -55,8 +65,8 @@ class Signature(NamedTuple):
     def of(cls, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Self, list[Any]]:
         """The signature of `function(*args)`, and the arrays among the arguments."""
         leaves, structure = jax.tree.flatten(tuple(args), lambda node: isinstance(node, Handle))
-        kinds = tuple(jax.typeof(x) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+        kinds = tuple(jax.typeof(x) if _is_input(x) else (type(x), x) for x in leaves)
+        arrays = list(filter(_is_input, leaves))
         return cls(function, structure, kinds, modes()), arrays
 
     @property
@@ -74,6 +84,7 @@ class Signature(NamedTuple):
         leaves = [leaf[1] if isinstance(leaf, tuple) else next(given) for leaf in self.leaves]
         if objects is not None:
             leaves = [objects[x.name] if isinstance(x, Handle) else x for x in leaves]
+            leaves = [float(x) if isinstance(x, Fixed) else x for x in leaves]
         return self.structure.unflatten(leaves)
 
 
@@ -92,73 +103,78 @@ class Trace(NamedTuple):
     structure: Any
     fingerprint: Hashable | None
 
-    @classmethod
-    def of(
-        cls, signature: Signature, objects: Mapping[str, Any], *, differentiated: bool
-    ) -> "Trace":
-        """Trace a call, with as many of its floats as inputs as its code allows."""
-        floats = {x.name: objects[x.name] for x in signature.handles if isinstance(x, FloatHandle)}
 
-        def trace(traced: Sequence[str], config: int = 0) -> Trace:
-            given = {**objects, **_at(floats, config)}
-            return cls._of(signature, given, traced, differentiated=differentiated)
+def trace_call(signature: Signature, objects: Mapping[str, Any], *, differentiated: bool) -> Trace:
+    """Trace a call, with as many of its floats as inputs as its code allows."""
+    floats = {x.name: objects[x.name] for x in signature.handles if isinstance(x, FloatHandle)}
+    first = {**objects, **_at(floats, 0)}
 
-        def faithful(traced: list[str]) -> Trace | None:
-            try:
-                found = trace(traced)
-            except Exception:  # If real floats fail too, their error is the one to show.
-                return None
-            if len(floats) == len(signature.handles):  # Only our own code has run.
-                return found
-            for config in _extremes([floats[name] for name in traced]):
-                fixed = {n: x for n, x in _at(floats, config).items() if n in traced}
-                real = cls._of(signature, {**objects, **_at(floats, 0), **fixed}, [])
-                numbers = found.formulas.compute(fixed)
-                if found.structure != real.structure or found.fingerprint is None:
+    def trace(traced: Sequence[str]) -> Trace:
+        graph, structure = _graph(signature, first, traced)
+        inputs = dict(zip(graph.inputs, traced, strict=False))
+        names: dict[Value, Hashable] = {x: ("constant", k) for k, x in enumerate(graph.constants)}
+        try:
+            with _in_modes(signature.modes):
+                known = fingerprint(graph, names | inputs, differentiated=differentiated), structure
+        except RuleNeedsItsTrace:
+            known = None
+        formulas, graph = Formulas.take(graph, inputs)
+        return Trace(graph, formulas, structure, known)
+
+    def faithful(traced: list[str]) -> Trace | None:
+        """The trace with these floats as inputs, if real ones give the same at the extremes."""
+        try:
+            found = trace(traced)
+        except Exception:  # If real floats fail too, their error is the one to show.
+            return None
+        if len(floats) == len(signature.handles):  # Only our own code has run.
+            return found
+        code = [getattr(objects[handle.name], "__code__", None) for handle in signature.handles]
+        is_editable = not any(isinstance(x, LibraryHandle) for x in signature.handles)
+        configs = _extremes([floats[name] for name in traced])
+        for config in configs:
+            values = _at({name: floats[name] for name in traced}, config)
+            checked = signature, found.fingerprint, *code, *values.items()
+            # One real trace in every call shows an edit to the user's code that only floats reach.
+            is_renewed = config == configs[-1] and is_editable
+            if is_renewed or not CACHE.get(checked):
+                graph, structure = _graph(signature, first | values, [])
+                numbers = found.formulas.compute(values)
+                is_alike = found.fingerprint is not None and found.structure == structure
+                if not (is_alike and compute_the_same(found.graph, numbers, graph)):
                     return None
-                if not compute_the_same(found.graph, numbers, real.graph):
-                    return None
-            return found
+                if not is_renewed:
+                    CACHE.setdefault(checked, True)
+        return found
 
-        if floats and (found := faithful(list(floats))):
-            return found
-        concrete = trace([])
-        swept = [name for name, values in floats.items() if values.ndim]
-        if not swept:
-            return concrete
-        if len(swept) < len(floats) and (found := faithful(swept)):
-            return found
-        raise NeedsValues([name for name in swept if not faithful([name])] or swept)
+    if floats and (found := faithful(list(floats))):
+        return found
+    concrete = trace([])
+    if not (swept := [name for name, values in floats.items() if values.ndim]):
+        return concrete
+    if len(swept) < len(floats) and (found := faithful(swept)):
+        return found
+    raise NeedsValues([name for name in swept if not faithful([name])] or swept)
 
-    @classmethod
-    def _of(
-        cls,
-        signature: Signature,
-        objects: Mapping[str, Any],
-        traced: Sequence[str],
-        *,
-        differentiated: bool = False,
-    ) -> Self:
-        def call(floats: list[Any], arrays: list[Any]) -> Any:
-            given = {**objects, **dict(zip(traced, floats, strict=True))}
-            return signature.function(*signature.arguments(arrays, given))
 
-        with _in_modes(signature.modes):
-            closed, shapes = jax.make_jaxpr(call, return_shape=True)(
-                [0.0] * len(traced), signature.avals
-            )
-            graph = Graph.of(closed).inlined(_holds_constants)
-            floats = dict(zip(graph.inputs, traced, strict=False))
-            names: dict[Value, Hashable] = {
-                x: ("constant", k) for k, x in enumerate(graph.constants)
-            }
-            structure = jax.tree.structure(shapes)
-            try:
-                known = fingerprint(graph, names | floats, differentiated=differentiated), structure
-            except RuleNeedsItsTrace:
-                known = None
-        formulas, graph = Formulas.take(graph, floats)
-        return cls(graph, formulas, structure, known)
+def _graph(
+    signature: Signature, objects: Mapping[str, Any], traced: Sequence[str]
+) -> tuple[Graph, Any]:
+    """A call's graph, whose first inputs are the `traced` floats, and its result's structure."""
+
+    def call(floats: list[Any], arrays: list[Any]) -> Any:
+        given = {**objects, **dict(zip(traced, floats, strict=True))}
+        return signature.function(*signature.arguments(arrays, given))
+
+    with _in_modes(signature.modes):
+        closed, shapes = jax.make_jaxpr(call, return_shape=True)(
+            [0.0] * len(traced), signature.avals
+        )
+    return Graph.of(closed).inlined(_holds_constants), jax.tree.structure(shapes)
+
+
+def _is_input(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS) and not isinstance(leaf, Fixed)
 
 
 def _holds_constants(node: Node) -> bool:

@@ -23,7 +23,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxsgd.core.cache import CACHE
 from jaxsgd.core.jaxprs import Value
-from jaxsgd.core.traces import FloatHandle, Handle, Signature, Trace
+from jaxsgd.core.traces import Fixed, FloatHandle, Handle, Signature, Trace, trace_call
 
 Built = TypeVar("Built")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -85,13 +85,32 @@ class Tracing:
             is_ours = all(isinstance(handle, FloatHandle) for handle in handles)
             if (trace := CACHE.get(call) if is_ours else None) is None:
                 with _supplying(None):
-                    trace = Trace.of(call.signature, self.objects, differentiated=call[1])
+                    trace = trace_call(call.signature, self.objects, differentiated=call[1])
                 arrays = {value: self._own(x) for value, x in trace.graph.constants.items()}
                 trace = trace._replace(graph=trace.graph._replace(constants=arrays))
                 if is_ours and len(trace.formulas.floats) == len(handles):
                     CACHE.setdefault(call, trace)
             self._traces[key] = trace, objects  # While they are alive, their ids stay theirs.
         return self._traces[key][0]
+
+    def evaluate(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The result of a call on handles, with a handle for each float that comes from theirs.
+
+        It is `None` unless every leaf is a plain number, or Python's arithmetic on those floats.
+        """
+        trace = self.trace(Call(Signature.of(function, args)[0], differentiated=False))
+        numbers, leaves = trace.formulas.compute(self.objects), []
+        for value in trace.graph.outputs:
+            if value in numbers:
+                leaves.append(
+                    self.refer_to_floats(trace.formulas.results[value], numbers[value][()])
+                )
+            elif value.literal is not None and (value.aval.weak_type or value.aval.dtype == bool):
+                number = np.asarray(value.literal).item()
+                leaves.append(Fixed(value.literal) if isinstance(number, float) else number)
+            else:
+                return None
+        return trace.structure.unflatten(leaves)
 
     def build(
         self, key: Hashable, make: Callable[["Scope"], Built], *, differentiated: bool = False

@@ -10,21 +10,10 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from jaxsgd import optimizers
-from jaxsgd.core.traces import Handle
+from jaxsgd.core.traces import LibraryHandle
 from jaxsgd.core.tracing import Tracing, boundary
 from jaxsgd.optimizers.rule import is_built_in
 from jaxsgd.training.data import PyTree
-
-_FACTORIES = (
-    optimizers.adagrad,
-    optimizers.adam,
-    optimizers.adamw,
-    optimizers.momentum,
-    optimizers.nag,
-    optimizers.rmsprop,
-    optimizers.sgd,
-)
 
 
 class _Evaluated(NamedTuple):
@@ -61,10 +50,14 @@ def as_optimizer(optimizer: Any) -> Any:
 class Optimizer:
     """An optimizer as a program holds it: a way to make it, with handles for the user's objects.
 
-    One of ours with plain numbers for arguments needs no handle, and so is traced only once.
+    One of ours that holds only numbers is held itself, and so need not be traced in every call.
+
+    Attributes:
+        is_evaluated: Whether it may come from `with_eval_params`.
     """
 
     make: Partial
+    is_evaluated: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, optimizer: Any, tracing: Tracing) -> Self:
@@ -75,17 +68,22 @@ class Optimizer:
         assemble = functools.partial(jax.tree.unflatten, structure)
         if is_built_in(optimizer):
             return cls(Partial(_itself, assemble(leaves)))
-        return cls(Partial(_call, tracing.refer("<optimizer>", assemble), leaves))
+        make = Partial(_call, tracing.refer("<optimizer>", assemble), leaves)
+        return cls(make, isinstance(optimizer, _Evaluated))
 
     @classmethod
     def from_factory(
         cls, factory: Callable[..., Any], arguments: Mapping[str, Any], tracing: Tracing
     ) -> Self:
-        """From a factory and its keyword arguments, which may be handles already."""
-        named = {name: _refer(name, value, tracing) for name, value in arguments.items()}
-        if any(factory is known for known in _FACTORIES):
-            return cls(Partial(factory, **named))
-        return cls(Partial(_call, tracing.refer_to_object("<factory>", factory), **named))
+        """From a factory and its keyword arguments, with handles for its floats."""
+        handle = tracing.refer_to_object("<factory>", factory)
+        if any(
+            factory is known for module in (optax, optax.contrib) for known in vars(module).values()
+        ):
+            handle = LibraryHandle(handle.name)
+        make = Partial(_call, handle, **arguments)
+        built_in, is_evaluated = tracing.evaluate(_inspect, make) or (None, True)
+        return cls(make, is_evaluated) if built_in is None else cls(Partial(_itself, built_in))
 
     def init(self, params: PyTree) -> optax.OptState:
         return _init(self.make, params)
@@ -94,15 +92,14 @@ class Optimizer:
         self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
         """The updates and the next state. Functions among `extra` must be `Partial`s."""
-        return _update(self.make, grads, opt_state, params, {} if self._is_ours else extra)
+        extra = extra if self.make.func is _call else {}  # Ours read none of it.
+        return _update(self.make, grads, opt_state, params, extra)
 
     def eval_params(self, opt_state: optax.OptState, params: PyTree) -> PyTree:
         """The parameters that are evaluated and returned."""
-        return params if self._is_ours else _eval_params(self.make, opt_state, params)
-
-    @property
-    def _is_ours(self) -> bool:
-        return self.make.func is not _call
+        if self.is_evaluated:
+            return _eval_params(self.make, opt_state, params)
+        return _schedule_free_params(opt_state, params)
 
 
 def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
@@ -115,7 +112,7 @@ def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
 
 
 def _refer(name: str, value: Any, tracing: Tracing) -> Any:
-    is_plain = isinstance(value, Handle) or type(value) in (type(None), bool, int)
+    is_plain = type(value) in (bool, int)
     return value if is_plain else tracing.refer(name, value)
 
 
@@ -125,6 +122,12 @@ def _itself(optimizer: Any) -> Any:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _inspect(make: Callable[[], Any]) -> tuple[Any, bool]:
+    """The optimizer if it is one of ours, and whether it comes from `with_eval_params`."""
+    optimizer = make()
+    return optimizer if is_built_in(optimizer) else None, isinstance(optimizer, _Evaluated)
 
 
 @boundary()
@@ -163,6 +166,10 @@ def _update(
 def _eval_params(make: Callable[[], Any], opt_state: optax.OptState, params: PyTree) -> PyTree:
     if isinstance(optimizer := make(), _Evaluated):
         return optimizer.eval_params(opt_state, params)
+    return _schedule_free_params(opt_state, params)
+
+
+def _schedule_free_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
     if not (states := find_states(opt_state, optax.contrib.ScheduleFreeState)):
         return params
     if len(states) > 1 or len(jax.tree.leaves(states[0].z)) != len(jax.tree.leaves(params)):

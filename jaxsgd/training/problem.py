@@ -113,7 +113,8 @@ class Problem:
     ) -> tuple[jax.Array, PyTree]:
         """Return the loss of a batch, in float32 or wider, and the next state."""
         loss = self._bound("loss", key=key, training=training)
-        return _objective(loss, self._model(params, state), batch)
+        call = _training_loss if training else _evaluation_loss
+        return call(loss, self._model(params, state), batch)
 
     def metrics(
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
@@ -271,7 +272,6 @@ def _initialize(init: Callable[..., Any], has_state: bool, key: jax.Array) -> tu
     return jax.tree.map_with_path(_as_parameter, params), jax.tree.map(_as_array, state)
 
 
-@boundary(differentiated=True, check=_refuse_accidental_pairs)
 def _objective(
     loss: Callable[..., Any], model: tuple[PyTree, ...], batch: PyTree
 ) -> tuple[jax.Array, PyTree]:
@@ -287,6 +287,10 @@ def _objective(
             f"{' and '.join(map(str, structures))}. Have init return all of it."
         )
     return _as_scalar(value, "loss"), state
+
+
+_training_loss = boundary(differentiated=True, check=_refuse_accidental_pairs)(_objective)
+_evaluation_loss = boundary(check=_refuse_accidental_pairs)(_objective)
 
 
 @boundary(check=_refuse_accidental_pairs)

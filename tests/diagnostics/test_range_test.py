@@ -63,3 +63,9 @@ def test_misuse_is_explained():
         range_test(problem, epochs=1)
     with pytest.raises(ValueError, match="before any step"):
         range_test(sg.Problem(lambda key: -1.0, lambda p, _: jnp.log(p)))
+
+
+def test_the_rate_follows_the_steps_of_an_optimizer_that_skips_some():
+    problem = sg.Problem(lambda key: 1.0, lambda p, batch: 5 * p**2)  # Stable below 0.2.
+    found = range_test(problem, lambda learning_rate: optax.MultiSteps(sg.sgd(learning_rate), 2))
+    assert 0.005 < found.suggestion < 0.04

@@ -197,3 +197,41 @@ def test_masked_entries_are_missing():
 def test_a_feature_that_varies_only_by_rounding_is_constant():
     problem = linear_regression([0.3, 0.1 + 0.2], [1, 2], validation=0)
     np.testing.assert_allclose(problem.scaler([0.3, 0.4]), [[0], [0.1]], atol=1e-12)
+
+
+@pytest.mark.parametrize("scaling", ["standard", "minmax"])
+def test_targets_are_scaled_and_predictions_are_not(scaling):
+    masses = 3500 + 8 * (X[:, 0] - 50) + 5 * X[:, 1]
+    problem = linear_regression(X, masses, validation=(X[:9], masses[:9] + 40), scaling=scaling)
+    run = sg.train(problem, sg.adam(0.01), epochs=300, batch_size=8)
+    np.testing.assert_allclose(problem.predict(run.params, X), masses, rtol=2e-3)
+    assert run.history["val_mae"][-1] == pytest.approx(40, abs=3)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist, pd.DataFrame])
+@pytest.mark.parametrize("scaling", ["standard", "minmax"])
+def test_a_column_that_varies_by_a_float32_rounding_step_is_constant(form, scaling):
+    column = np.where(
+        np.arange(60) % 3, np.float32(0.3), np.nextafter(np.float32(0.3), np.float32(1))
+    )
+    x = np.c_[column, np.float32(1e7) + Y.astype(np.float32)]
+    scaled = logistic_regression(form(x), Y, scaling=scaling).scaler([[0.31, 1e7], [0.31, 1e7 + 1]])
+    assert scaled[0, 0] == pytest.approx(0.01, rel=1e-4)
+    assert scaled[1, 1] - scaled[0, 1] >= 1  # Whole numbers are exact, however close.
+
+
+def test_the_parameters_of_a_sweep_know_their_activation(tmp_path):
+    problem = mlp_classifier(X, THREE, hidden=4)
+    space = sg.grid(
+        sg.adam, learning_rate=0.1, activation=["relu", "tanh", jax.nn.sigmoid, jnp.sin]
+    )
+    result = sg.sweep(problem, space, seeds=1, steps=5, store=tmp_path)
+    for source in (result, sg.load(tmp_path)):
+        for config, activation in enumerate([jax.nn.relu, jnp.tanh, jax.nn.sigmoid, jnp.sin]):
+            first, last = params = source.params(config, 0)
+            logits = activation(problem.scaler(X) @ first["w"] + first["b"]) @ last["w"] + last["b"]
+            if activation is jnp.sin:
+                with pytest.raises(ValueError, match=r"function sin.*bind\(activation"):
+                    problem.predict(params, X)
+            bound = problem.bind(activation=jnp.sin) if activation is jnp.sin else problem
+            np.testing.assert_allclose(bound.probabilities(params, X), jax.nn.softmax(logits), 1e-4)

@@ -8,6 +8,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsgd as sg
+from jaxsgd.plot.records import read
 
 from .made_up import made_up
 
@@ -207,3 +208,28 @@ def test_pivot_on_axes_that_are_not_numbers():
     assert table.hidden.values.tolist() == [(8, 8), (4,)]
     assert_array_equal(table.momentum, [0.9, nan])
     assert_array_equal(table.transpose("hidden", "momentum"), [[1, 0], [3, 2]])
+
+
+def test_a_store_that_has_grown_is_ranked_on_the_shared_seeds(bowl, tmp_path):
+    for rates, seeds in (([0.01, 0.1], 2), ([0.001], 3)):
+        sg.sweep(bowl, sg.grid(sg.sgd, learning_rate=rates), seeds=seeds, steps=9, store=tmp_path)
+    result = sg.load(tmp_path)
+    best = result.best("train_loss")
+    assert (best.hyperparams, best.score) == ({"learning_rate": 0.1}, pytest.approx(0.9**16 / 2))
+    assert result.summary("train_loss").index[0] == best.config
+    assert result.steps_summary("train_loss", 0.1).index[0] == best.config
+    assert result.compare("train_loss")["sgd"].config == best.config
+    assert result.pivot("train_loss", "optimizer", "learning_rate").min() == best.score
+    assert "0.1" in read(result, "train_loss", by="train_loss")[0].label
+
+
+def test_an_unshared_seed_cannot_help_a_configuration_but_can_sink_it():
+    losses = [[2, 2, 0], [1.5, 1.5, nan], [1, 1, 1]]
+    status = {(1, 2): "pending", (2, 2): "diverged"}
+    result = made_up({"a": 1, "b": 2}, val_loss=losses, status=status)
+    assert (result.best("val_loss").config, result.best("val_loss").score) == (1, 1.5)
+    comparison = result.compare("val_loss")
+    assert (comparison.entries[0].config, comparison.seeds, comparison.winner) == (1, 2, None)
+    apart = made_up(val_loss=[[1, 1], [2, 2]], status={(0, 0): "pending", (1, 1): "pending"})
+    with pytest.raises(ValueError, match="Finish the sweep"):
+        apart.best("val_loss")

@@ -50,3 +50,22 @@ def test_a_loader_that_runs_out_loses_nothing(count):
     with pytest.raises(sg.OutOfData, match=f"after {count} steps") as caught:
         sg.train(problem, sg.sgd(1.0), steps=100, record_every=5)
     assert caught.value.run.params == caught.value.run.history["step"][-1] == count
+
+
+def test_a_short_batch_counts_by_its_rows():
+    batches = Batches([np.r_[[1.0] * 9, 11]], 9)
+    problem = sg.Problem(lambda key: 0.0, lambda p, batch: 0 * p + batch[0].mean(), batches)
+    assert sg.train(problem, sg.sgd(0.1), epochs=2).history["train_loss"].tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("hand_over", [jax.device_put, lambda x: x])
+def test_a_loader_may_refill_one_buffer(hand_over):
+    def batches():
+        memory = np.zeros(1040, np.float32)
+        buffer = memory[-memory.ctypes.data % 64 // 4 :][:1024]  # JAX shares aligned memory.
+        for value in range(6):
+            buffer[:] = value
+            yield hand_over(buffer)
+
+    problem = sg.Problem(lambda key: 0.0, lambda p, x: -p * x.mean(), batches())
+    assert sg.train(problem, sg.sgd(1.0), steps=6).params == 15

@@ -1,9 +1,14 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxsgd as sg
+from jaxsgd.problems.networks import forward
+from jaxsgd.training.sampling import Sampler
 
 
 def scripted(losses):
@@ -103,3 +108,97 @@ def test_the_best_parameters_are_kept(metric, step):
 def test_a_stop_needs_a_rule():
     with pytest.raises(ValueError, match="target, a patience"):
         sg.Stop("val_loss")
+
+
+@pytest.mark.parametrize(
+    ("start", "rate", "steps"), [(1e-4, 2.2, 66), (1e-4, 3.0, 17), (1e-9, 2.01, 1000)]
+)
+def test_geometric_growth_is_divergence_however_small_the_loss(fit, start, rate, steps):
+    problem = sg.Problem(lambda key: start, lambda p, batch: p**2 / 2)
+    found = fit(problem, sg.sgd, {"learning_rate": rate}, steps=steps)
+    assert found.history["train_loss"][-1] < 1000
+    assert found.diverged
+
+
+@pytest.mark.parametrize(("start", "spread"), [(0.0, 1.0), (1e-6, 1.0), (0.0, 1e4)])
+def test_a_rise_to_a_noise_floor_is_not_divergence(start, spread):
+    def loss(p, noise):
+        return p**2 / 2 + noise * (p - jax.lax.stop_gradient(p))
+
+    problem = sg.Problem(lambda key: start, loss, lambda key, step: spread * jax.random.normal(key))
+    space = sg.grid(sg.sgd, learning_rate=[1e-4, 0.01, 0.5])
+    assert (sg.sweep(problem, space, seeds=200, steps=300).status == "ok").all()
+
+
+def test_rows_that_the_first_batch_missed_do_not_condemn_a_run(fit):
+    targets = np.r_[np.full(100, 1e-3), np.full(100, 1e3)]
+    problem = sg.Problem(lambda key: 0.0, lambda p, y: jnp.mean((p - y) ** 2), targets)
+    options = {"epochs": 1, "batch_size": 20, "sampling": "fixed"}
+    assert not fit(problem, sg.sgd, {"learning_rate": 1e-3}, **options).diverged
+
+
+def test_divergence_is_judged_on_batches_like_those_of_training(fit):
+    """Every fourth row is masked, so evenly spaced ones would give 0/0."""
+    rows = np.ones(1024), np.arange(1024) % 4 > 0
+    loss = lambda p, x: jnp.sum(x[1] * (p - x[0]) ** 2) / x[1].sum()  # noqa: E731
+    for sampling in ("fixed", "reshuffle"):
+        assert not fit(
+            sg.Problem(lambda key: 0.0, loss, rows), steps=5, batch_size=16, sampling=sampling
+        ).diverged
+
+
+@pytest.mark.parametrize("steps", [3, 100])
+def test_a_run_that_can_take_no_step_has_diverged(steps):
+    problem = sg.Problem(lambda key: 0.0, lambda p, batch: jnp.sqrt(p * p))
+    options = {"steps": steps, "compute_dtype": "float16"}
+    assert sg.train(problem, sg.sgd(0.1), **options).diverged
+    assert (
+        sg.sweep(problem, sg.grid(sg.sgd, learning_rate=0.1), seeds=1, **options).status
+        == "diverged"
+    )
+    assert sg.train(problem, optax.apply_if_finite(sg.sgd(0.1), 1000), steps=steps).diverged
+
+
+def test_a_broken_model_is_never_the_best(fit):
+    x = np.random.default_rng(0).normal(size=(400, 4))
+    ready = sg.problems.mlp_classifier(x, np.arange(400) % 40 < 3, hidden=8)
+
+    def evaluate(params, batch):  # NaN outputs decide for class 0, which has 92.5% of the rows.
+        return {"accuracy": jnp.mean((forward(params, batch[0]) > 0) == batch[1])}
+
+    for problem in (ready, dataclasses.replace(ready, evaluate=evaluate)):
+        found = fit(
+            problem,
+            sg.sgd,
+            {"learning_rate": 1e12},
+            epochs=3,
+            batch_size=32,
+            keep_best="val_accuracy",
+        )
+        assert found.diverged
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found.best))
+
+
+@pytest.mark.parametrize("data", [None, [1.0, 1.0, 1.0], lambda key, step: 1.0])
+def test_the_best_training_loss_is_that_of_the_kept_parameters(fit, data):
+    problem = sg.Problem(lambda key: 1.0, lambda p, batch: p**2 / 2, data)
+
+    def jumping():
+        return sg.sgd(lambda step: jnp.where(step < 3, 0.5, 30.0))
+
+    assert fit(problem, jumping, {}, steps=5, keep_best="train_loss").best == 0.125
+    best = sg.train(problem, jumping(), steps=5, keep_best="train_loss").best
+    assert (best.step, best.value) == (3, 0.125**2 / 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "last"),
+    [({"epochs": 4}, 32), ({"steps": 113}, 51), ({"steps": 101, "record_every": 10}, 11)],
+)
+def test_the_last_training_loss_is_never_that_of_a_few_batches(fit, options, last):
+    values = np.random.default_rng(0).exponential(size=1000)
+    problem = sg.Problem(lambda key: 0.0, lambda p, x: 0 * p + x.mean(), values)
+    steps = options.get("steps", 125)
+    rows = np.asarray(Sampler(1000, 32, "reshuffle").batches(0, (0, 0), steps))
+    found = fit(problem, batch_size=32, **options).history["train_loss"][-1]
+    assert found == pytest.approx(values[rows[-last:]].mean(), rel=1e-5)

@@ -149,3 +149,9 @@ def test_misuse_is_explained():
         sg.train(PROBLEM, sg.sgd(0.1), steps=1, probes=probes.grad_histogram(edges=[2, 1]))
     with pytest.raises(ValueError, match="two or more rows"):
         sg.train(linear([1.0]), sg.sgd(0.1), steps=1, probes=probes.noise_scale)
+
+
+def test_an_injected_schedule_shows_the_rate_of_the_next_update(bowl):
+    optimizer = optax.inject_hyperparams(optax.sgd)(lambda step: 0.5**step)
+    run = sg.train(bowl, optimizer, steps=2, probes=[sg.probes.learning_rate])
+    assert run.history["current_learning_rate"].tolist() == [1, 0.5, 0.25]

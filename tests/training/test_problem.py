@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -116,3 +117,87 @@ def test_bind_sets_hyperparameters_and_refuses_unknown_ones(logistic):
     assert sizes[1] < sizes[0] / 5
     with pytest.raises(TypeError, match="declares"):
         logistic.bind(l3=1.0)
+
+
+@pytest.mark.parametrize("rows", [3, 1000])
+def test_a_column_that_float32_would_blur_is_refused(rows):
+    x = np.c_[np.ones(rows), 1.7e9 + np.arange(rows)]
+    with pytest.raises(ValueError, match=r"data\[0\]\[:, 1\] runs from 17.*Centre it"):
+        regression((x, np.ones(rows)))
+    with pytest.raises(ValueError, match=r"eval_data\['val'\]\[1\] runs from.*Centre it"):
+        regression((X, Y), eval_data={"val": (x - x[0], x[:, 1])})
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        np.full(6, 1.7e9 + 1),
+        [0.3, 0.1 + 0.2] * 3,
+        1.7e9 + 1e6 * X[:, 0],
+        2.0**24 + X[:, 0],
+        [np.nan, np.inf, *range(4)],
+    ],
+)
+def test_a_column_that_loses_nothing_is_accepted(column):
+    np.testing.assert_array_equal(regression((X, column)).data[1], np.float32(column))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda out, y: y - out,
+        lambda out, y: out[:, None] @ jnp.ones((1, 1)) - y[:, 0],
+        lambda out, y: jnp.tanh(out) * (2 * y - 1),
+        lambda out, y: jnp.where(out > 0, y, 0),
+        lambda out, y: y[:, 0].reshape(-1, 1) - out,
+        jax.jit(lambda out, y: y - out),
+    ],
+)
+def test_a_column_beside_a_vector_of_rows_is_refused(fit, error):
+    loss = lambda w, batch: jnp.mean(error(batch[0] @ w, batch[1]) ** 2)  # noqa: E731
+    problem = sg.Problem(lambda key: jnp.ones(2), loss, (X, Y[:, None]))
+    with pytest.raises(ValueError, match=r"shapes \(4, 1\) and \(4,\).*squeeze"):
+        fit(problem, steps=1, batch_size=4)
+    with pytest.raises(ValueError, match=r"shapes \(6, 1\) and \(6,\)"):
+        sg.diagnostics.sharpness(problem)
+    metric = regression(
+        (X, Y), eval_data={"val": (X, Y[:, None])}, evaluate=lambda w, x: {"mse": loss(w, x)}
+    )
+    with pytest.raises(ValueError, match=r"shapes \(6, 1\) and \(6,\)"):
+        fit(metric, steps=1)
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        lambda out, y: out[:, None] - out,
+        lambda out, y: jnp.exp(out)[:, None] * 2 - y[:, 0],
+        lambda out, y: y - out[None, :],
+        lambda out, y: y * out[:, None] - y.T,
+        lambda out, y: out.reshape(-1, 1) - out,
+        lambda out, y: y * out[:, None] - jnp.arange(6.0),  # Six columns are not the six rows.
+    ],
+)
+def test_pairs_that_are_asked_for_work(pairs):
+    loss = lambda w, batch: jnp.mean(pairs(batch[0] @ w, batch[1]) ** 2)  # noqa: E731
+    problem = sg.Problem(lambda key: jnp.full(2, 0.1), loss, (X, Y[:, None]))
+    run = sg.train(problem, sg.sgd(0.0), steps=1)
+    np.testing.assert_allclose(run.history["train_loss"][0], loss(run.params, problem.data), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (
+            lambda: optax.contrib.dpsgd(0.1, 1e9, 0.0, key=0, momentum=0.5),
+            "gradient for each example",
+        ),
+        (
+            lambda: optax.stateless(lambda g, _: -g.mean(axis=0)),
+            r"shape \(\) for params, which has shape \(2,\)",
+        ),
+    ],
+)
+def test_an_optimizer_that_wants_a_gradient_for_each_example_is_refused(fit, factory, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(regression((X, Y)), factory, {}, steps=1)
