@@ -137,12 +137,13 @@ def dropout_problem():
         return optax.softmax_cross_entropy_with_integer_labels(h @ params[1], batch[1]).mean()
 
     x, y = datasets.load_digits(return_X_y=True)
-    return sg.Problem(init, loss, (x[:300] / 16, y[:300]), {"val": (x[300:] / 16, y[300:])})
+    noisy = np.where(np.arange(300) % 4, y[:300], np.random.default_rng(0).integers(10, size=300))
+    return sg.Problem(init, loss, (x[:300] / 16, noisy), {"val": (x[300:] / 16, y[300:])})
 
 
 def test_validation_runs_with_dropout_off():
     problem, space = dropout_problem(), sg.grid(sg.adam, learning_rate=0.003, dropout=[0, 0.2, 0.5])
-    result = sg.sweep(problem, space, seeds=2, epochs=60, batch_size=30, record_every=600)
+    result = sg.sweep(problem, space, seeds=2, epochs=100, batch_size=30, record_every=1000)
     plain = problem.loss(result.params(2, 0), problem.eval_data["val"], None, False)
     assert result.history.val_loss[2, 0, -1] == pytest.approx(float(plain), rel=1e-5)
     assert result.best("val_loss").hyperparams["dropout"] == 0.5
