@@ -99,7 +99,8 @@ class Tracing:
         It is `None` unless every leaf is a plain number, or Python's arithmetic on those floats.
         """
         trace = self.trace(Call(Signature.of(function, args)[0], differentiated=False))
-        numbers, leaves = trace.formulas.compute(self.objects), []
+        numbers = trace.formulas.compute(self.objects)
+        leaves: list[Any] = []
         for value in trace.graph.outputs:
             if value in numbers:
                 leaves.append(
