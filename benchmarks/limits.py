@@ -19,8 +19,8 @@ import numpy as np
 
 import jaxsgd as sg
 from benchmarks import timing, workloads
-from jaxsgd.sweeps import tiles
-from jaxsgd.sweeps.store import writer
+from jaxsgd.runtime import tiles
+from jaxsgd.storage import writer
 
 
 def long_mlp(seconds: float) -> workloads.Workload:

@@ -1,6 +1,7 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
-from jaxsgd import diagnostics, plot, problems, schedules, theory
+from jaxsgd import diagnostics, plot, probes, problems, schedules, theory
+from jaxsgd.api import Interrupted, load, plan, resume, sweep, train
 from jaxsgd.diagnostics.gradient_check import check_gradient
 from jaxsgd.optimizers import (
     adagrad,
@@ -15,18 +16,16 @@ from jaxsgd.optimizers import (
     rmsprop,
     sgd,
 )
-from jaxsgd.sweeps.comparison import Comparison
-from jaxsgd.sweeps.halving import Halving
-from jaxsgd.sweeps.planner import Plan
-from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.spaces import Space, choice, grid, log_uniform, points, sample, uniform
-from jaxsgd.sweeps.store.files import StoreError
-from jaxsgd.sweeps.sweep import Interrupted, load, plan, sweep
-from jaxsgd.training import probes
+from jaxsgd.results.comparison import Comparison
+from jaxsgd.results.result import Result
+from jaxsgd.runtime.halving import Halving
+from jaxsgd.runtime.planner import Plan
+from jaxsgd.spaces import Space, choice, grid, log_uniform, points, sample, uniform
+from jaxsgd.storage.files import StoreError
 from jaxsgd.training.monitors import Stop
 from jaxsgd.training.optimizer import with_eval_params
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.train import OutOfData, Run, resume, train
+from jaxsgd.training.run import OutOfData, Run
 
 __all__ = [
     "Comparison",

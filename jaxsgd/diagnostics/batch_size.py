@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.scores import shared_seeds
+from jaxsgd.results.result import Result
+from jaxsgd.results.scores import shared_seeds
 
 _RESAMPLES = 200
 _REACH = 100.0  # The knee is sought this far beyond the sizes tried, on either side.

@@ -13,12 +13,12 @@ import optax
 
 from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.tracing import apply
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.noise import as_draws
 from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.training.data import PyTree
-from jaxsgd.training.noise import batch_gradient, chunk_size, moments
+from jaxsgd.probes.moments import batch_gradient, chunk_size, moments
 from jaxsgd.training.problem import Problem, declared
 
 _LARGE = 16  # The reference's batches are this many times as large as those under test.

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from jaxsgd import theory
+from jaxsgd.core.checks import as_count
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.training.curvature import Eigenvalue, hessian_sharpness
-from jaxsgd.training.data import PyTree
+from jaxsgd.probes.lanczos import Eigenvalue, hessian_sharpness
 from jaxsgd.training.problem import Problem, draws_batches
-from jaxsgd.training.settings import as_count
-from jaxsgd.training.train import Run
+from jaxsgd.training.run import Run
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd.core.chunks import even_size
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.point import Point
-from jaxsgd.training.data import PyTree, take_rows
-from jaxsgd.training.noise import batch_gradient, chunk_size
+from jaxsgd.probes.moments import batch_gradient, chunk_size
+from jaxsgd.training.data import take_rows
 from jaxsgd.training.problem import Problem, draws_batches, with_batch_size
 from jaxsgd.training.sampling import Sampler
 from jaxsgd.training.settings import resolve

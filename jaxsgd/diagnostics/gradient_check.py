@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.core.checks import as_count
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.differences import slope
 from jaxsgd.diagnostics.objective import Objective
 from jaxsgd.diagnostics.point import Point
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.training.data import PyTree
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.settings import as_count
 
 _MOST_COORDINATES = 16  # A larger leaf is checked along random directions.
 _JITTER = 1e-3

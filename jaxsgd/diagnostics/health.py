@@ -9,8 +9,8 @@ import numpy as np
 from jaxsgd.diagnostics import symptoms
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.diagnostics.symptoms import Evidence, Records, Unjudged
-from jaxsgd.sweeps.result import Result
-from jaxsgd.training.train import Run
+from jaxsgd.results.result import Result
+from jaxsgd.training.run import Run
 
 _REMEDIES = {
     symptoms.nan: (

@@ -11,13 +11,14 @@ import numpy as np
 import optax
 
 from jaxsgd import theory
+from jaxsgd.core.checks import as_count
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching, draw, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.training.data import PyTree
-from jaxsgd.training.noise import NoExamples, chunk_size, example_moments, moments, require_examples
+from jaxsgd.probes.moments import NoExamples, chunk_size, example_moments, moments, require_examples
 from jaxsgd.training.problem import Problem, declared
-from jaxsgd.training.settings import MAX_BATCH_SIZE, as_count
+from jaxsgd.training.settings import MAX_BATCH_SIZE
 
 _EXAMPLES = 4096
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.core.tracing import Compiled, Tracing, boundary
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.point import Meter, Point
-from jaxsgd.training.data import PyTree, take_rows
+from jaxsgd.training.data import take_rows
 from jaxsgd.training.problem import draws_batches, is_traced
 
 _ROWS = 64

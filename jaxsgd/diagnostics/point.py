@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.core.tracing import Tracing
-from jaxsgd.training.data import PyTree, is_loader
+from jaxsgd.core.trees import PyTree
+from jaxsgd.training.data import is_loader
 from jaxsgd.training.problem import Problem, with_handles
+from jaxsgd.training.run import Run
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
-from jaxsgd.training.train import Run
 
 _stream_key = jax.jit(stream_key, static_argnums=1)  # One dispatch in place of several.
 

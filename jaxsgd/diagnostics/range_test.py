@@ -11,18 +11,18 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from jaxsgd.api import train
+from jaxsgd.core.checks import as_count
+from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching
 from jaxsgd.diagnostics.point import Meter
 from jaxsgd.diagnostics.report import Report
 from jaxsgd.diagnostics.series import jitter, running_median
 from jaxsgd.optimizers import sgd
-from jaxsgd.training.data import PyTree
+from jaxsgd.probes import Snapshot, fixed_rows
 from jaxsgd.training.optimizer import as_optimizer, with_eval_params
-from jaxsgd.training.probes import Snapshot, fixed_rows
 from jaxsgd.training.problem import Problem, with_batch_size
 from jaxsgd.training.records import Record
-from jaxsgd.training.settings import as_count
-from jaxsgd.training.train import train
 
 _ROWS = 512
 _WINDOW = 9

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import optax
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.hyperparameters import Average, Decay, Flag, NonNegative
 from jaxsgd.optimizers.numerics import abs_square, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
 from jaxsgd.optimizers.rule import LeafStep, Rule
-from jaxsgd.optimizers.trees import PyTree
 
 
 class AdagradState(NamedTuple):

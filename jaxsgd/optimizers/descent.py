@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import rates
 from jaxsgd.optimizers.hyperparameters import Average, Decay, flag
 from jaxsgd.optimizers.rates import LearningRate
 from jaxsgd.optimizers.rule import LeafStep, Rule, rate_dtype
-from jaxsgd.optimizers.trees import PyTree
 
 
 class SgdState(NamedTuple):

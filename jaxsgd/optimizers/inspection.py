@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import trees
 from jaxsgd.optimizers.descent import NesterovState
-from jaxsgd.optimizers.trees import PyTree
 
 
 def current_learning_rate(opt_state: optax.OptState) -> PyTree:

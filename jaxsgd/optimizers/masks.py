@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import trees
 from jaxsgd.optimizers.hyperparameters import as_pytree
-from jaxsgd.optimizers.trees import PyTree
 
 Mask = Annotated[PyTree, lambda _, mask: as_pytree(mask)]
 

@@ -8,12 +8,12 @@ import jax
 import optax
 from jax import lax
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.hyperparameters import Average, Decay, NonNegative
 from jaxsgd.optimizers.masks import Mask, select
 from jaxsgd.optimizers.numerics import abs_square, bias_correction, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
 from jaxsgd.optimizers.rule import LeafStep, Rule, cast
-from jaxsgd.optimizers.trees import PyTree
 
 
 class AdamState(NamedTuple):

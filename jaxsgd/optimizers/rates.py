@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial, keystr
 from jax.typing import DTypeLike
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.hyperparameters import Record, as_pytree, as_scalar, non_negative
-from jaxsgd.optimizers.trees import PyTree
 
 
 def number_or_schedule(name: str, value: Any) -> Any:

@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath, Partial, keystr
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import rates, trees
 from jaxsgd.optimizers.hyperparameters import Record, as_scalar
 from jaxsgd.optimizers.rates import LearningRate
-from jaxsgd.optimizers.trees import PyTree
 
 LeafStep = Callable[..., tuple[jax.Array, ...]]
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-PyTree = Any
+from jaxsgd.core.trees import PyTree
+
 Structure = Any  # A PyTreeDef, whose methods JAX does not annotate.
 
 

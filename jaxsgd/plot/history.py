@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.plot import canvas
 from jaxsgd.plot.palette import Style, styles
 from jaxsgd.plot.records import Records, Runs, Series, read
 from jaxsgd.plot.scales import Scale
-from jaxsgd.training.settings import as_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

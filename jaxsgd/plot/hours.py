@@ -13,7 +13,7 @@ from jaxsgd.plot.history import curves
 from jaxsgd.plot.landscape import contours, surface
 from jaxsgd.plot.palette import BLACK, BLUE, GREY, RED
 from jaxsgd.plot.records import Runs
-from jaxsgd.training.train import Run
+from jaxsgd.training.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

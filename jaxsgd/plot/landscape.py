@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.plot import canvas
+from jaxsgd.plot.loss_surface import Terrain
 from jaxsgd.plot.palette import BLACK, styles
 from jaxsgd.plot.records import Runs
 from jaxsgd.plot.scales import Scale
-from jaxsgd.plot.terrain import Terrain
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.settings import as_count
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation

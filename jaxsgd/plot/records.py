@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsgd.sweeps.markup import show_hyperparams
-from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.scores import paired, seed_mean
+from jaxsgd.core.display import show_hyperparams
+from jaxsgd.results.result import Result
+from jaxsgd.results.scores import paired, seed_mean
 from jaxsgd.training.metrics import direction
-from jaxsgd.training.train import Run
+from jaxsgd.training.run import Run
 
 Runs = Run | Mapping[str, Run] | Result
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.diagnostics import BatchVariance, CriticalBatchSize, Health, RangeTest
 from jaxsgd.optimizers.rates import Rate
 from jaxsgd.plot import canvas
 from jaxsgd.plot.palette import BLACK, BLUE, GREEN, GREY, RED, nth
 from jaxsgd.plot.scales import Scale
+from jaxsgd.probes import HISTOGRAM_EDGES
 from jaxsgd.schedules import Schedule
-from jaxsgd.training.probes import HISTOGRAM_EDGES
-from jaxsgd.training.settings import as_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,11 +11,11 @@ from jaxsgd.plot import canvas
 from jaxsgd.plot.palette import BLACK, GREY, styles
 from jaxsgd.plot.records import show_diverged
 from jaxsgd.plot.scales import Scale
-from jaxsgd.sweeps.comparison import Comparison
-from jaxsgd.sweeps.intervals import Estimate
-from jaxsgd.sweeps.matching import factorize
-from jaxsgd.sweeps.result import Result
-from jaxsgd.sweeps.scores import paired, seed_mean
+from jaxsgd.results.comparison import Comparison
+from jaxsgd.results.intervals import Estimate
+from jaxsgd.results.matching import factorize
+from jaxsgd.results.result import Result
+from jaxsgd.results.scores import paired, seed_mean
 from jaxsgd.training.metrics import direction
 
 if TYPE_CHECKING:

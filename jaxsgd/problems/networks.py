@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.core.fingerprint import label
-from jaxsgd.training.data import PyTree
-from jaxsgd.training.settings import as_count
+from jaxsgd.core.trees import PyTree
 
 Function = str | Callable[..., jax.Array]
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxsgd.core.trees import PyTree
 from jaxsgd.problems import networks
 from jaxsgd.problems.inputs import as_labels, as_targets, column_names, encode, find_classes
 from jaxsgd.problems.losses import classification_metrics, cross_entropy, decide, regression_metrics
 from jaxsgd.problems.networks import Function, dense, forward, penalize
 from jaxsgd.problems.preparation import Rows, Scaler, prepare
-from jaxsgd.training.data import PyTree
 from jaxsgd.training.problem import Problem, parameters
-from jaxsgd.training.train import Run
+from jaxsgd.training.run import Run
 
 
 @jax.tree_util.register_pytree_node_class

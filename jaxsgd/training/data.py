@@ -2,12 +2,12 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
-PyTree = Any
+from jaxsgd.core.trees import PyTree
+
 MAX_ROWS = 2**31 - 1
 _RESOLUTION = 1e-3  # The share of a column's range that rounding to 32 bits may lose.
 _FEW_ROWS = 4

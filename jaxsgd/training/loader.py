@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from jaxsgd.training.data import PyTree, to_host
+from jaxsgd.core.trees import PyTree
+from jaxsgd.training.data import to_host
 
 MAX_BATCHES = 32
 _FEED_BYTES = 2**25

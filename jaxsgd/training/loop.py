@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsgd.training.data import PyTree
+from jaxsgd.core.trees import PyTree, select
 from jaxsgd.training.records import Record, record
 from jaxsgd.training.step import Carry, Trial, fetch, step
 from jaxsgd.training.timeline import EqualLegs, Legs
-from jaxsgd.training.trees import select
 
 _TURNED_SIZE = 2**14  # A model with a larger matrix runs one configuration at a time.
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.training.data import PyTree
+from jaxsgd.core.trees import PyTree, all_finite, select
 from jaxsgd.training.metrics import direction, reaching
-from jaxsgd.training.trees import all_finite, select
 
 BLOW_UP = 1e3
 # A random walk from near zero, or a loss that follows a rising rate, grows by less than this over

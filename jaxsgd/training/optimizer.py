@@ -12,8 +12,8 @@ from jax.tree_util import Partial
 
 from jaxsgd.core.traces import LibraryHandle
 from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.rule import is_built_in
-from jaxsgd.training.data import PyTree
 
 
 class _Evaluated(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.training.data import PyTree
+from jaxsgd.core.trees import PyTree
 
 LOWEST_SCALE = 2.0**-14
 _GROWTH_INTERVAL = 500

@@ -15,7 +15,8 @@ from jaxsgd.core.jaxprs import Graph
 from jaxsgd.core.rows import accidental_pairs
 from jaxsgd.core.traces import Handle
 from jaxsgd.core.tracing import Tracing, boundary
-from jaxsgd.training.data import PyTree, count_rows, is_loader, shared_rows, to_device
+from jaxsgd.core.trees import PyTree
+from jaxsgd.training.data import count_rows, is_loader, shared_rows, to_device
 
 _ROLES = "init", "loss", "evaluate", "data"
 _GIVEN = {"key", "training"}  # The loop gives these to the functions that declare them.

@@ -11,7 +11,7 @@ import optax
 
 from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.tracing import Tracing, boundary
-from jaxsgd.training.data import PyTree
+from jaxsgd.core.trees import PyTree, all_finite, select
 from jaxsgd.training.metrics import require_metric
 from jaxsgd.training.monitors import Best, is_sound
 from jaxsgd.training.optimizer import find_states
@@ -29,7 +29,6 @@ from jaxsgd.training.step import (
     step,
     table_loss,
 )
-from jaxsgd.training.trees import all_finite, select
 
 Record = dict[str, jax.Array]
 _NAMES = "__module__", "__name__", "__qualname__", "__doc__"

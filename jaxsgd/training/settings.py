@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.metrics import direction
 from jaxsgd.training.monitors import Stop
 from jaxsgd.training.problem import Problem, parameters
 from jaxsgd.training.sampling import MODES, Sampler
 
-MAX_STEPS = 2**31 - 1
 MAX_BATCH_SIZE = 2**26
 MAX_RECORDS = 10**7
 _DEFAULT_RECORDS = 1000
@@ -144,16 +144,6 @@ def count_steps(problem: Problem, batch_size: int | None, steps: Any, epochs: An
             raise ValueError(f"epochs must be a positive number, got {epochs!r}.")
         steps = math.ceil(Fraction(str(epochs)) * per_epoch)  # Exact: 0.1 * 30 is 3, not above it.
     return as_count("steps", steps)
-
-
-def as_count(name: str, value: Any, most: int = MAX_STEPS) -> int:
-    """Check that `value` is a whole number from 1 to `most`. 1e4 will do."""
-    if isinstance(value, np.ndarray | jax.Array) and not value.shape:
-        value = value.item()
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and 1 <= value <= most and value == int(value)):
-        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value!r}.")
-    return int(value)
 
 
 def _steps_per_epoch(problem: Problem, batch_size: int | None) -> Fraction | None:

@@ -11,14 +11,14 @@ import optax
 from jax.tree_util import Partial
 
 from jaxsgd.core.chunks import in_chunks
-from jaxsgd.training.data import PyTree, count_rows, shared_rows, take_rows
+from jaxsgd.core.trees import PyTree, all_finite, like, select
+from jaxsgd.training.data import count_rows, shared_rows, take_rows
 from jaxsgd.training.monitors import Best, Guard, Plateau
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.precision import Dtypes, LossScale, cast_floats, widen
 from jaxsgd.training.problem import Problem, draws_batches
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
-from jaxsgd.training.trees import all_finite, like, select
 
 _USUAL_BATCH = 16  # The rows that a batch from a data function is taken to have.
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 128

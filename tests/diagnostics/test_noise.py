@@ -9,7 +9,7 @@ from scipy.stats import kstest
 
 import jaxsgd as sg
 from jaxsgd.diagnostics import batch_variance, check_unbiasedness, gradient_noise
-from jaxsgd.training.noise import example_moments
+from jaxsgd.probes.moments import example_moments
 
 ROWS = np.random.default_rng(0).exponential(size=(2003, 3))  # A prime, so one chunk is short.
 

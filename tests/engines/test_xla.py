@@ -7,7 +7,7 @@ import pytest
 import jaxsgd as sg
 from jaxsgd.engines import xla
 from jaxsgd.engines.interface import even_tile
-from jaxsgd.sweeps import program, runner, tiles
+from jaxsgd.runtime import driver, program, tiles
 from jaxsgd.training.timeline import EqualLegs
 
 SPACE = sg.grid(sg.adam, learning_rate=[0.01, 0.03, 0.1])
@@ -26,7 +26,7 @@ def test_tiles_respect_their_limit_and_occupy_every_worker():
 def test_the_accelerator_plan_gives_the_same_result(logistic, monkeypatch):
     options = {"seeds": 2, "steps": 107, "batch_size": 3, "record_every": 25, "engine": "xla"}
     expected = sg.sweep(logistic, SPACE, **options).history
-    for module in (tiles, runner):
+    for module in (tiles, driver):
         monkeypatch.setattr(module, "has_equal_legs", lambda device: True)
     monkeypatch.setattr(program, "_UNROLL_FROM", 0)
     history = sg.sweep(logistic, SPACE, **options).history

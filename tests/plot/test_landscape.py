@@ -6,7 +6,7 @@ from PIL import Image
 
 import jaxsgd as sg
 from jaxsgd.plot import animate, contours, surface
-from jaxsgd.plot.terrain import Terrain
+from jaxsgd.plot.loss_surface import Terrain
 
 
 def walk(problem, rate, steps=12):

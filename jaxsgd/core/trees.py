@@ -1,0 +1,42 @@
+"""Operations on pytrees that Optax lacks."""
+
+import functools
+import operator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+Tree = TypeVar("Tree")
+
+
+def select(condition: Any, new: Tree, old: Tree) -> Tree:
+    """`new` where the scalar `condition` holds, else `old`, in `old`'s dtypes."""
+    return jax.tree.map(functools.partial(jnp.where, condition), like(new, old), old)
+
+
+def like(tree: Tree, template: PyTree) -> Tree:
+    """Cast a carried tree back to the dtypes that it began with. Random keys pass through."""
+
+    def cast(path: jax.tree_util.KeyPath, leaf: Any, old: Any) -> Any:
+        if getattr(leaf, "dtype", None) == old.dtype:
+            return leaf
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) > jnp.issubdtype(
+            old.dtype, jnp.inexact
+        ):
+            raise TypeError(
+                f"the state at {jax.tree_util.keystr(path)} starts as {old.dtype} and becomes "
+                f"{jnp.result_type(leaf)}, which would be truncated. Start it as a float, like 0.0."
+            )
+        return jnp.asarray(leaf, old.dtype)
+
+    return jax.tree.map_with_path(cast, tree, template)
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
+
+
+def has_tracer(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

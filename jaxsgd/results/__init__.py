@@ -1,0 +1,1 @@
+"""Labels, scores and comparisons over the runs of a sweep."""

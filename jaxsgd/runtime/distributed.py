@@ -1,0 +1,69 @@
+"""Share a sweep among the processes of `jax.distributed`.
+
+Every process makes the same plan and runs its share of the tiles. Then all exchange what they
+have, so each ends with the whole result. With one process nothing here does anything.
+"""
+
+import io
+import zlib
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxsgd.engines.interface import Tile
+from jaxsgd.storage.arrays import pack, unpack
+from jaxsgd.storage.ledger import Book, Piece
+
+Item = TypeVar("Item")
+
+
+def share(tasks: list[Item]) -> list[Item]:
+    return tasks[jax.process_index() :: jax.process_count()]
+
+
+def agree(tile: Tile) -> Tile:
+    """The first process's tile, since hosts may differ in their cores and caches."""
+    if jax.process_count() == 1:
+        return tile
+    return Tile(*multihost_utils.broadcast_one_to_all(np.array(tile, np.int32)).tolist())
+
+
+def require_same_progress(books: list[Book]) -> None:
+    if jax.process_count() > 1:
+        state = b"".join(x.tobytes() for b in books for x in (b.reached, *b.points.floats.values()))
+        if len(np.unique(multihost_utils.process_allgather(np.uint32(zlib.crc32(state))))) > 1:
+            raise ValueError(
+                "the processes disagree on the runs to do. Give each the same spaces and seeds, "
+                "and put the store on a file system that they share."
+            )
+
+
+def exchange(books: list[Book], tasks: list[Any]) -> None:
+    """Give the runs of this process's `tasks` to the others, and write down theirs."""
+    if jax.process_count() == 1:
+        return
+    for index, book in enumerate(books):
+        mine = np.zeros(book.reached.shape, bool)
+        for task in tasks:
+            if task.group == index:
+                mine[task.runs()] = True
+        pieces = list(book.pieces(mine))
+        for turn in range(multihost_utils.process_allgather(np.int32(len(pieces))).max()):
+            for message in _from_others(_encode(book, pieces[turn]) if turn < len(pieces) else b""):
+                with np.load(io.BytesIO(message)) as arrays:
+                    book.absorb(unpack(book, arrays, arrays["configs"], arrays["seeds"]))
+
+
+def _encode(book: Book, piece: Piece) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, configs=piece.configs, seeds=piece.seeds, **pack(book, piece))
+    return buffer.getvalue()
+
+
+def _from_others(message: bytes) -> list[bytes]:
+    sizes = multihost_utils.process_allgather(np.uint32(len(message)))
+    rows = multihost_utils.process_allgather(np.frombuffer(message.ljust(sizes.max()), np.uint8))
+    sizes = np.where(np.arange(len(sizes)) == jax.process_index(), 0, sizes)
+    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True) if size]

@@ -1,0 +1,248 @@
+"""The traced program of one group of runs."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsgd.core.cache import CACHE
+from jaxsgd.core.fingerprint import fingerprint
+from jaxsgd.core.jaxprs import Graph
+from jaxsgd.core.tracing import Scope
+from jaxsgd.engines.cost import Cost, count_work
+from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
+from jaxsgd.runtime.stages import Traced, depends, trace
+from jaxsgd.storage.layout import Layout
+from jaxsgd.training import step
+from jaxsgd.training.loop import advance
+from jaxsgd.training.optimizer import Optimizer
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.records import eval_params, outcome, record
+from jaxsgd.training.sampling import Stream, stream_key
+from jaxsgd.training.settings import Settings
+from jaxsgd.training.step import Carry, Trial
+from jaxsgd.training.timeline import EqualLegs, Legs, capacity, record_steps
+
+_SEED = Layout.of(np.uint32(0))
+_FEED_ROWS = 2**15
+_RECORD_BYTES = 2**13  # For each run in a segment.
+_MAX_ROOM = 2**20
+_UNROLL = 10
+_UNROLL_FROM = (
+    20_000  # Steps. Unrolling doubles the compile time, which a shorter run never repays.
+)
+
+
+class Recipe(NamedTuple):
+    """All that decides a program, apart from what the user's functions compute.
+
+    The problem, the optimizer and the settings hold handles in place of the user's objects.
+    """
+
+    problem: Layout
+    optimizer: Hashable
+    settings: Settings
+    steps: int
+    keep_params: bool
+
+
+class Program:
+    """The stages of a run. Each takes the seed, the constants and the problem's arrays first.
+
+    Attributes:
+        constants: The names of the constants: the numbers of the scope, and then its arrays.
+        initialize: Gives the model, from the `model_constants` alone. Groups can share it.
+        begin: From the model to the carry.
+        advance: From the carry, the rows and the legs to the carry and the records.
+        finish: From the carry to the outcome.
+        order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
+        digests: For each of the user's functions, a digest of its trace and the closed-over arrays
+            that it reads, so that a store can tell which has changed.
+        room: The most steps in a segment.
+        pace: The seconds that one step of a tile was last seen to take, by engine and tile.
+    """
+
+    def __init__(self, recipe: Recipe, optimizer: Optimizer, scope: Scope) -> None:
+        self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
+        self.records = record_steps(0, recipe.steps, settings.record_every)
+        self.pace: dict[Any, float] = {}
+        self.constants = scope.names
+        self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
+
+        self.model_constants = sorted(self._trace(scope, _model)[1], key=self.constants.index)
+        model = self._trace(scope, _model, constants=self.model_constants)
+        begin = self._trace(scope, lambda t, model: (step.begin(t, *model),), *model[0].results)[0]
+        (self.carry,) = begin.results
+        parts = {"init": model} | self._trace_parts(scope)
+        self.digests = {
+            name: (traced.digest(), sorted(read & scope.arrays.keys()))
+            for name, (traced, read) in parts.items()
+        }
+        traces = {name: traced for name, (traced, _) in parts.items()}
+        finish = self._trace(scope, self._outcome, self.carry)[0]
+        self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]
+        self.carry_axes = self._carry_axes(begin, traces["optimizer"])
+
+        most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_ROOM
+        most_legs = max(1, _RECORD_BYTES // self.record.nbytes)
+        most = min(max(most, 16), most_legs * settings.record_every)
+        self.room, self.max_legs = capacity(recipe.steps, settings.record_every, most)
+        self.cost = self._cost(traces)
+
+        model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
+        self.initialize = _share(self._stage(model[0], [], [model_axes]))
+        self.begin = self._stage(begin, [model_axes], [self.carry_axes])
+        self.finish = self._stage(finish, [self.carry_axes], [BY_RUN])
+        self.order = _share(self._order()) if settings.sampler else None
+        legs = Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)
+        self.advance = self._advance(scope, legs)
+        self._equal: dict[EqualLegs, Stage] = {}
+
+    def advance_by(self, legs: EqualLegs, scope: Scope) -> Stage:
+        """Like `advance`, for legs that are part of the program. `scope` is the current call's."""
+        if legs not in self._equal:
+            self._equal[legs] = self._advance(scope, legs)
+        return self._equal[legs]
+
+    def _advance(self, scope: Scope, legs: Legs | EqualLegs) -> Stage:
+        unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
+        segment = functools.partial(advance, unroll=unroll, turned=isinstance(legs, Legs))
+        sampler = self.recipe.settings.sampler
+        rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
+        return self._stage(
+            self._trace(scope, segment, self.carry, Layout.of(rows), Layout.of(legs))[0],
+            [self.carry_axes, BY_SEED, SHARED],
+            [self.carry_axes, BY_RUN],
+            once=False,
+        )
+
+    def _trace(
+        self,
+        scope: Scope,
+        function: Callable[..., Any],
+        *arguments: Layout,
+        constants: Sequence[str] | None = None,
+    ) -> tuple[Traced, set[str]]:
+        """Trace `function(trial, *arguments)`, and say which constants it reads."""
+        names = self.constants if constants is None else constants
+        read: set[str] = set()
+
+        def with_trial(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
+            with scope.supplying(given, read):
+                return function(Trial(problem, self._optimizer, self.recipe.settings, seed), *rest)
+
+        blanks = OrderedDict((name, scope.arrays.get(name, 0.0)) for name in names)
+        return trace(with_trial, _SEED, Layout.of(blanks), self.recipe.problem, *arguments), read
+
+    def _stage(
+        self, traced: Traced, inputs: list[Any], outputs: list[Any], *, once: bool = True
+    ) -> Stage:
+        names = (leaf.path[0] for leaf in traced.arguments[1].leaves)
+        constants = [BY_CONFIG if name in self._swept else SHARED for name in names]
+        return traced.stage([BY_SEED, constants, SHARED, *inputs], outputs, once=once)
+
+    def _order(self) -> Stage:
+        sampler = self.recipe.settings.sampler
+        assert sampler is not None
+        traced = trace(
+            lambda seed, cursor: (sampler.batches(seed, cursor, self.room + 1),),
+            _SEED,
+            Layout.of(sampler.cursor(0)),
+        )
+        return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
+
+    def _outcome(self, trial: Trial, carry: Carry) -> tuple[dict[str, Any]]:
+        end = outcome(trial, carry)
+        kept = {"diverged": end.diverged, "stopped_at": end.stopped_at}
+        if self.recipe.keep_params:
+            kept |= {"params": end.params, "state": end.state}
+        best = end.best and end.best._asdict()
+        if best and not self.recipe.keep_params:
+            best = {"step": best["step"], "value": best["value"]}
+        return (kept | {"best": best, "first_loss": carry.guard.first_loss},)
+
+    def _trace_parts(self, scope: Scope) -> dict[str, tuple[Traced, set[str]]]:
+        sampler = self.recipe.settings.sampler
+        rows = Layout.of(sampler and np.zeros(sampler.batch_size, np.int32))
+        data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, rows)
+        (batch,) = data[0].results
+
+        def loss(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
+            key = stream_key(trial.seed, Stream.LOSS, carry.step)
+            return step.gradient(trial, carry, batch, key)
+
+        def optimizer(trial: Trial, carry: Carry, batch: Any, value: Any, grads: Any) -> Any:
+            key = stream_key(trial.seed, Stream.LOSS, carry.step)
+            updates, opt_state = step.update(trial, carry, value, grads, batch, key)
+            return carry._replace(opt_state=opt_state), updates, trial.optimizer.init(carry.params)
+
+        def measures(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
+            return record(trial, carry, batch)[1], eval_params(trial, carry)
+
+        gradient = self._trace(scope, loss, self.carry, batch)
+        return {
+            "data": data,
+            "loss": gradient,
+            "optimizer": self._trace(scope, optimizer, self.carry, batch, *gradient[0].results[:2]),
+            "evaluate or probes": self._trace(scope, measures, self.carry, batch),
+        }
+
+    def _carry_axes(self, begin: Traced, optimizer: Traced) -> list[Axes]:
+        """Counters that every run agrees on have no axes, so what they feed is computed once."""
+        names = [leaf.name for leaf in self.carry.leaves]
+        first = depends(begin.jaxpr, [True] * len(begin.jaxpr.in_avals))
+        # Skipped and stopped steps leave the optimizer's counters behind, in some runs only.
+        in_lockstep = not any(name.startswith((".loss_scale", ".plateau")) for name in names)
+        varies = [
+            name != ".step"
+            and not (in_lockstep and name.startswith(".opt_state") and leaf.shape == () and not own)
+            for name, leaf, own in zip(names, self.carry.leaves, first, strict=True)
+        ]
+        update = optimizer.jaxpr
+        before = sum(len(layout.leaves) for layout in optimizer.arguments[:3])
+        while True:
+            marked = [True] * len(update.in_avals)
+            marked[before : before + len(varies)] = varies
+            wider = [a or b for a, b in zip(varies, depends(update, marked), strict=False)]
+            if wider == varies:
+                return [BY_RUN if flag else SHARED for flag in varies]
+            varies = wider
+
+    def _cost(self, parts: dict[str, Traced]) -> Cost:
+        loss, update, measures = (
+            count_work(parts[name].jaxpr.jaxpr)
+            for name in ("loss", "optimizer", "evaluate or probes")
+        )
+        share = len(self.records) / self.recipe.steps
+        products = loss.products + update.products + share * measures.products
+        elements = loss.elements + update.elements + share * measures.elements
+        batch_bytes = parts["data"].results[0].nbytes
+        sampler = self.recipe.settings.sampler
+        scratch = 4 * loss.elements / max(1, self._microbatches())
+        kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_legs * self.record.nbytes
+        return Cost(
+            work=loss._replace(products=products, elements=elements),
+            steps=self.recipe.steps,
+            itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
+            live_bytes=self.carry.nbytes + 4 * loss.largest,
+            peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
+            batch_bytes=batch_bytes if sampler else 0,
+            feed_bytes=4 * (self.room + 1) * sampler.batch_size if sampler else 0,
+        )
+
+    def _microbatches(self) -> float:
+        settings = self.recipe.settings
+        return (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
+
+
+def _model(trial: Trial) -> tuple[Any]:
+    return (trial.problem.initialize(stream_key(trial.seed, Stream.INIT)),)
+
+
+def _share(stage: Stage) -> Stage:
+    """The first stage that was seen to compute the same, with what has been compiled for it."""
+    key = fingerprint(Graph.of(stage.jaxpr)), stage.inputs, stage.outputs, *stage.jaxpr.in_avals
+    return CACHE.setdefault(key, stage)

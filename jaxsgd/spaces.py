@@ -1,0 +1,251 @@
+"""Search spaces: a factory, and the points to call it with."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsgd.core.checks import as_count
+
+MAX_POINTS = 10**7
+MAX_GROUPS = 1000
+
+
+class _Marker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+FLOAT, ABSENT = _Marker("FLOAT"), _Marker("ABSENT")
+
+
+class Axis(NamedTuple):
+    """The values of one hyperparameter. Point `i` has value `(i // stride) % len(kinds)`.
+
+    Attributes:
+        floats: Each value that is a float; NaN for the others.
+        kinds: For each value, its place in `distinct`.
+        distinct: `FLOAT`, which stands for every float, and then the other values.
+    """
+
+    floats: np.ndarray
+    kinds: np.ndarray
+    distinct: list[Any]
+    stride: int = 1
+
+
+class Points(NamedTuple):
+    """The points of a space that share their static values, and so one compiled program."""
+
+    indices: np.ndarray
+    static: dict[str, Any]
+    floats: dict[str, np.ndarray]
+
+    def at(self, index: int) -> dict[str, Any]:
+        return self.static | {name: float(values[index]) for name, values in self.floats.items()}
+
+    def make_static(self, names: list[str]) -> Iterator["Points"]:
+        """Split by the values of some floats."""
+        rest = {name: values for name, values in self.floats.items() if name not in names}
+        for rows in _split([self.floats[name] for name in names], len(self.indices)):
+            fixed = {name: float(self.floats[name][rows[0]]) for name in names}
+            floats = {name: values[rows] for name, values in rest.items()}
+            yield Points(self.indices[rows], self.static | fixed, floats)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Space:
+    """What `grid`, `sample` and `points` return. `len` gives the number of configurations."""
+
+    factory: Callable[..., Any]
+    axes: dict[str, Axis]
+    size: int
+
+    def __post_init__(self) -> None:
+        if not callable(self.factory):
+            raise TypeError(
+                "the factory must be a function that returns an optimizer: pass jaxsgd.adam, not "
+                f"jaxsgd.adam(...). Got a {type(self.factory).__name__}."
+            )
+
+    @property
+    def name(self) -> str:
+        """The factory's name, which a space has in a result unless it is given another."""
+        name = getattr(getattr(self.factory, "func", self.factory), "__name__", "")
+        return name if name.isidentifier() else "optimizer"
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __repr__(self) -> str:
+        return f"Space({self.name}, {self.size} points over {', '.join(self.axes) or 'nothing'})"
+
+    def groups(self, count: int | None = None) -> Iterator[Points]:
+        """Expand the space, or its first `count` points."""
+        indices = np.arange(self.size if count is None else count)
+        codes = {name: indices // x.stride % len(x.kinds) for name, x in self.axes.items()}
+        mixed = [x.kinds[codes[name]] for name, x in self.axes.items() if len(x.distinct) > 1]
+        for rows in _split(mixed, len(indices)):
+            values = {n: x.distinct[x.kinds[codes[n][rows[0]]]] for n, x in self.axes.items()}
+            yield Points(
+                rows,
+                {name: v for name, v in values.items() if v is not FLOAT and v is not ABSENT},
+                {n: self.axes[n].floats[codes[n][rows]] for n, v in values.items() if v is FLOAT},
+            )
+
+
+def grid(factory: Callable[..., Any], /, **axes: Any) -> Space:
+    """Every combination of the axes' values, with the last axis fastest.
+
+    A list, tuple, range or array is an axis, and anything else is a fixed value. To pass a tuple
+    as one value, put it in a list.
+
+    >>> import jaxsgd as sg
+    >>> grid(sg.sgd, learning_rate=[0.1, 1.0], momentum=[None, 0.5, 0.9])
+    Space(sgd, 6 points over learning_rate, momentum)
+    """
+    built = {name: _axis(name, values) for name, values in axes.items()}
+    size = 1
+    for name, axis in reversed(built.items()):
+        built[name] = axis._replace(stride=size)
+        size *= len(axis.kinds)
+    return Space(factory, built, size)
+
+
+def points(factory: Callable[..., Any], rows: Iterable[Mapping[str, Any]] | Any) -> Space:
+    """The given configurations, from dicts of hyperparameters or the rows of a DataFrame.
+
+    A row that leaves a name out gets that parameter's default.
+    """
+    rows = list(rows.to_dict("records") if hasattr(rows, "to_dict") else rows)
+    if not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise ValueError('points needs at least one row, each a dict: [{"learning_rate": 0.1}].')
+    names = dict.fromkeys(name for row in rows for name in row)
+    axes = {name: _axis(name, [row.get(name, ABSENT) for row in rows]) for name in names}
+    return Space(factory, axes, len(rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """A distribution for `sample`, as a map from the unit interval."""
+
+    quantile: Callable[[np.ndarray], Any]
+
+
+def uniform(low: float, high: float) -> Range:
+    """Floats spread evenly from `low` to `high`."""
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"uniform needs finite bounds with low < high, got {low} and {high}.")
+    return Range(lambda u: low + (high - low) * u)
+
+
+def log_uniform(low: float, high: float) -> Range:
+    """Floats whose logarithms are spread evenly: the right choice for a rate."""
+    if not 0 < low < high < math.inf:
+        raise ValueError(f"log_uniform needs 0 < low < high, got {low} and {high}.")
+    return Range(lambda u: low * (high / low) ** u)
+
+
+def choice(values: Iterable[Any]) -> Range:
+    """One of `values`, each equally often."""
+    options = list(values)
+    if not options:
+        raise ValueError("choice needs at least one value.")
+    return Range(lambda u: [options[index] for index in (u * len(options)).astype(int)])
+
+
+def sample(factory: Callable[..., Any], n: int, /, *, seed: int = 0, **ranges: Any) -> Space:
+    """`n` quasi-random points, from a scrambled Sobol sequence.
+
+    Each range is a `log_uniform`, a `uniform`, a `choice` or a fixed value. A larger `n` with the
+    same `seed` keeps the earlier points, so a store runs only the new ones.
+
+    >>> import jaxsgd as sg
+    >>> sample(sg.adam, 20, learning_rate=log_uniform(1e-4, 1), b1=choice([0.9, 0.99]))
+    Space(adam, 20 points over learning_rate, b1)
+    """
+    from scipy.stats import qmc
+
+    n = as_count("n", n, MAX_POINTS)
+    if unclear := [name for name, values in ranges.items() if _is_sequence(values)]:
+        raise TypeError(
+            f"say how to sample {unclear[0]}: jaxsgd.log_uniform(low, high), "
+            "jaxsgd.uniform(low, high) or jaxsgd.choice(values)."
+        )
+    drawn = [name for name, values in ranges.items() if isinstance(values, Range)]
+    if not drawn:
+        raise ValueError("sample needs at least one range, such as jaxsgd.log_uniform(1e-4, 1).")
+    unit = qmc.Sobol(len(drawn), rng=seed).random_base2((n - 1).bit_length())[:n]
+    ranges |= {name: ranges[name].quantile(u) for name, u in zip(drawn, unit.T, strict=True)}
+    return Space(factory, {name: _axis(name, values) for name, values in ranges.items()}, n)
+
+
+def _is_sequence(values: Any) -> bool:
+    is_array = hasattr(values, "__array__") and not isinstance(values, type) and np.ndim(values) > 0
+    return is_array or type(values) in (list, tuple) or isinstance(values, range | Iterator)
+
+
+def _axis(name: str, values: Any) -> Axis:
+    if isinstance(values, Range | set):
+        raise TypeError(f"{name} must be a list of values. A distribution needs jaxsgd.sample.")
+    if isinstance(values, range) and len(values) > MAX_POINTS:
+        raise ValueError(f"{name} has {len(values)} values; the limit is {MAX_POINTS}.")
+    if not _is_sequence(values):
+        values = [values]
+    elif hasattr(values, "__array__"):
+        values = np.asarray(values)
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind == "f":
+        axis = Axis(values.astype(float), np.zeros(len(values), int), [FLOAT])
+    else:
+        axis = _mixed_axis([_plain(value) for value in values])
+    if not len(axis.kinds):
+        raise ValueError(f"the grid is empty: {name} has no values. Give it at least one.")
+    if np.isnan(axis.floats[axis.kinds == 0]).any():
+        raise ValueError(f"{name} holds NaN. Remove that value.")
+    return axis
+
+
+def _mixed_axis(values: list[Any]) -> Axis:
+    has_float = any(isinstance(value, float) for value in values)
+    floats, kinds, distinct = np.full(len(values), np.nan), np.zeros(len(values), int), [FLOAT]
+    places: dict[Any, int] = {}
+    for index, value in enumerate(values):
+        if has_float and isinstance(value, numbers.Real) and not isinstance(value, bool):
+            floats[index] = value
+            continue
+        by_value = isinstance(value, int | str | tuple | list)
+        kinds[index] = places.setdefault(repr(value) if by_value else id(value), len(distinct))
+        if kinds[index] == len(distinct):
+            distinct.append(value)
+    return Axis(floats, kinds, distinct)
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX scalar as a Python one."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _split(columns: list[np.ndarray], size: int) -> list[np.ndarray]:
+    """The rows that agree in every column, in order of first appearance."""
+    labels = np.zeros(size, int)
+    for column in columns:
+        values, codes = np.unique(column, return_inverse=True)
+        labels = np.unique(labels * len(values) + codes, return_inverse=True)[1]
+    if labels.max() >= MAX_GROUPS:
+        raise ValueError(
+            f"the space needs {labels.max() + 1} compilations, one for each combination of static "
+            f"values; the limit is {MAX_GROUPS}. Write numbers as floats so that they share one."
+        )
+    return rows_by_label(labels)
+
+
+def rows_by_label(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows that have each of the labels 0, 1, ..., in order of first appearance."""
+    parts = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
+    return sorted(parts, key=lambda rows: rows[0])

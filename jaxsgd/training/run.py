@@ -1,0 +1,60 @@
+"""What `train` returns."""
+
+import dataclasses
+
+import jax
+import optax
+
+from jaxsgd.core.trees import PyTree, has_tracer
+from jaxsgd.training.monitors import Best
+from jaxsgd.training.settings import Settings
+from jaxsgd.training.step import Carry
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """The result of `train`, as a pytree.
+
+    Attributes:
+        params: The final parameters: the ones that the last record evaluated.
+        state: The model's final state, or `None`.
+        diverged: Whether the run ended with a loss that has blown up, or with NaN or infinity.
+        history: `step`, `train_loss`, and each metric and probe, with one row for each record.
+        best: With `keep_best`, the `params`, `state`, `step` and `value` of the best record.
+        stopped_at: With `stop`, the step at which it fired, or -1. Later records repeat that one.
+    """
+
+    params: PyTree
+    state: PyTree
+    diverged: jax.Array
+    history: dict[str, jax.Array]
+    best: Best | None
+    stopped_at: jax.Array | None
+    seed: jax.Array
+    carry: Carry
+    settings: Settings = dataclasses.field(metadata={"static": True})
+    steps: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def opt_state(self) -> optax.OptState:
+        """The optimizer's final state."""
+        return self.carry.opt_state
+
+    def __repr__(self) -> str:
+        if not isinstance(self.diverged, jax.Array) or has_tracer(self) or self.diverged.shape:
+            return f"Run({self.steps} steps, history of {', '.join(self.history)})"
+        scalars = {name: x for name, x in self.history.items() if x.ndim == 1 and name != "step"}
+        last = ", ".join(f"{name}={values[-1].item():.4g}" for name, values in scalars.items())
+        return f"Run({self.steps} steps, {'diverged, ' if self.diverged else ''}{last})"
+
+
+class OutOfData(ValueError):
+    """A loader ended before the run did. `run` holds the steps that were taken."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"the data ran out after {run.steps} steps. Ask for fewer, or pass an iterable that "
+            "can be read again. This error's `run` attribute holds the run so far."
+        )
+        self.run = run

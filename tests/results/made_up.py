@@ -1,0 +1,51 @@
+"""Results whose records are given instead of trained."""
+
+import numpy as np
+
+import jaxsgd as sg
+from jaxsgd.storage.layout import Layout
+from jaxsgd.storage.ledger import Book, Ledger
+
+
+def rates(count):
+    return sg.grid(sg.sgd, learning_rate=np.geomspace(1e-3, 1, count))
+
+
+def made_up(spaces=None, *, status=None, **metrics):
+    """Each metric is an array over (config, seed) or (config, seed, record), ten steps apart.
+
+    `spaces` maps names to spaces or to sizes. `status` maps an index into the runs to a status.
+    """
+    metrics = {name: np.asarray(x, np.float32) for name, x in metrics.items()}
+    metrics = {name: x if x.ndim == 3 else np.stack([x, x], -1) for name, x in metrics.items()}
+    configs, seeds, records = next(iter(metrics.values())).shape
+    metrics.setdefault("train_loss", np.zeros((configs, seeds, records), np.float32))
+    statuses = np.full((configs, seeds), "ok", "U8")
+    for runs, value in (status or {}).items():
+        statuses[runs] = value
+    unfinished = (statuses == "pruned").any(axis=1, keepdims=True) | (statuses == "pending")
+
+    books, offset = [], 0
+    for name, space in (spaces or {"sgd": configs}).items():
+        space = rates(space) if isinstance(space, int) else space
+        for points in space.groups():
+            rows = points.indices + offset
+            book = Book(
+                space=name,
+                points=points._replace(indices=rows),
+                seed_count=seeds,
+                batch_size=None,
+                records=10 * np.arange(records),
+                record=Layout.of(dict.fromkeys(metrics, np.float32(0))),
+                outcome=Layout.of({"diverged": np.False_, "stopped_at": None}),
+                carry=Layout.of(()),
+                fingerprint=dict,
+            )
+            for metric, values in book.metrics().items():
+                values[:] = metrics[metric][rows]
+            book.reached[:] = np.where(unfinished[rows], 0, book.steps)
+            book.pruned[:] = (statuses[rows] == "pruned").any(axis=1)
+            book.ends()["diverged"][:] = statuses[rows] == "diverged"
+            books.append(book)
+        offset += len(space)
+    return sg.Result(Ledger(np.arange(seeds), books))

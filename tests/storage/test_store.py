@@ -1,0 +1,318 @@
+import collections
+import dataclasses
+import errno
+import json
+import os
+import pathlib
+import shutil
+import signal
+import threading
+
+import filelock
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxsgd as sg
+from jaxsgd.runtime import driver, tiles
+
+OPTIONS = {"steps": 40, "batch_size": 5, "record_every": 8}
+SPACE = sg.grid(sg.adam, learning_rate=[0.01, 0.1])
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The tasks that sweeps have run."""
+    tasks, run_task = [], driver.run_task
+    monkeypatch.setattr(driver, "run_task", lambda t, *rest: tasks.append(t) or run_task(t, *rest))
+    return tasks
+
+
+@pytest.fixture
+def store(logistic, tmp_path):
+    sg.sweep(logistic, SPACE, seeds=2, store=tmp_path / "store", **OPTIONS)
+    return tmp_path / "store"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
+
+
+def runs_in(tasks):
+    return sum(len(task.configs) * len(task.seeds) for task in tasks)
+
+
+def interrupt_after(monkeypatch, segments):
+    """Press Ctrl-C after some segments of one step each."""
+    tick, left = driver._Round._tick, [segments]
+
+    def counting(self, steps):
+        tick(self, steps)
+        left[0] -= 1
+        if left[0] == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if left[0] <= 0:
+            self._halt.wait(10)
+
+    monkeypatch.setattr(tiles, "_SEGMENT_SECONDS", 0)
+    monkeypatch.setattr(driver._Round, "_tick", counting)
+
+
+def test_a_finished_store_runs_nothing_and_is_not_rewritten(logistic, store, ran):
+    before = contents(store)
+    again = sg.sweep(logistic, SPACE, seeds=2, store=store, **OPTIONS)
+    assert not ran
+    assert contents(store) == before
+    assert again.history.identical(sg.sweep(logistic, SPACE, seeds=2, **OPTIONS).history)
+    assert sg.load(store).history.identical(again.history)
+
+
+def test_only_new_points_seeds_and_optimizers_run(logistic, store, ran):
+    spaces = {
+        "sgd": sg.grid(sg.sgd, learning_rate=0.1),
+        "adam": sg.grid(sg.adam, learning_rate=[0.1, 0.03, 0.01]),
+    }
+    result = sg.sweep(logistic, spaces, seeds=[7, 1, 0], store=store, **OPTIONS)
+    assert runs_in(ran) == 12 - 4
+    fresh = sg.sweep(logistic, spaces, seeds=[7, 1, 0], **OPTIONS)
+    np.testing.assert_allclose(result.history.val_loss, fresh.history.val_loss, rtol=1e-5)
+    assert sg.load(store).history.identical(result.history)
+
+
+def test_a_smaller_request_forgets_nothing(logistic, store, ran):
+    space = sg.grid(sg.adam, learning_rate=[0.5, 0.1, 0.1])
+    assert sg.sweep(logistic, space, seeds=[1], store=store, **OPTIONS).status.shape == (3, 1)
+    assert runs_in(ran) == 1
+    whole = sg.load(store)
+    assert whole.history.learning_rate.values.tolist() == [0.5, 0.1, 0.1, 0.01]
+    assert (whole.status == "pending").values.tolist() == [[0, 1], [0, 0], [0, 0], [0, 0]]
+
+
+def changes(problem):
+    x, y = problem.data
+    scaled = lambda p, batch: 1.000001 * problem.loss(p, batch)  # noqa: E731
+    shifted = lambda key: jax.tree.map(lambda leaf: leaf + 1, problem.init(key))  # noqa: E731
+    return {
+        "the data": {"problem": dataclasses.replace(problem, data=(x.at[3, 1].add(1e-3), y))},
+        "the evaluation data": {"problem": dataclasses.replace(problem, eval_data={"val": (x, y)})},
+        "loss": {"problem": dataclasses.replace(problem, loss=scaled)},
+        "init": {"problem": dataclasses.replace(problem, init=shifted)},
+        "evaluate": {
+            "problem": dataclasses.replace(problem, evaluate=lambda p, b: {"loss": p["b"]})
+        },
+        "optimizer": {"spaces": {"adam": sg.grid(sg.adamw, learning_rate=[0.01, 0.1])}},
+        "steps was 40 and is 48": {"steps": 48},
+        "sampling was 'reshuffle' and is 'fixed'": {"sampling": "fixed"},
+        "halving was None": {"halving": sg.Halving("val_loss")},
+        "in its place": {"spaces": sg.grid(sg.sgd, learning_rate=0.1)},
+    }
+
+
+def test_any_change_is_refused_by_name_and_the_store_is_untouched(logistic, store):
+    before = contents(store)
+    for message, change in changes(logistic).items():
+        request = {"problem": logistic, "spaces": SPACE, "seeds": 2, **OPTIONS, **change}
+        with pytest.raises(sg.StoreError, match=f"another experiment.*{message}"):
+            sg.sweep(store=store, **request)
+    assert contents(store) == before
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_changed_constant_in_a_closure_is_refused(tmp_path, wrap):
+    def run(weights):
+        loss = wrap(lambda p, batch: jnp.sum(weights * p**2))
+        sg.sweep(sg.Problem(lambda key: 1.0, loss), SPACE, seeds=1, steps=2, store=tmp_path)
+
+    run(np.ones(5000))
+    run(np.ones(5000))
+    with pytest.raises(sg.StoreError, match=r"'adam': loss\."):
+        run(np.where(np.arange(5000) == 2500, 2.0, 1.0))
+
+
+@pytest.mark.parametrize("then", ["xla", "lanes"])
+def test_ctrl_c_keeps_its_work_for_either_engine(
+    logistic, tmp_path, engine, then, monkeypatch, ran
+):
+    request = {"seeds": 2, "store": tmp_path, **OPTIONS}
+    threads = threading.active_count()
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 12)
+        with pytest.raises(sg.Interrupted) as caught:
+            sg.sweep(logistic, SPACE, engine=engine, **request)
+    assert threading.active_count() == threads
+    assert (caught.value.result.status == "pending").all()
+    assert sg.load(tmp_path).history.identical(caught.value.result.history)
+    ran.clear()
+    resumed = sg.sweep(logistic, SPACE, engine=then, **request).history
+    assert max(task.start for task in ran) > 0
+    whole = sg.sweep(logistic, SPACE, engine=then, seeds=2, **OPTIONS).history
+    np.testing.assert_allclose(resumed.val_loss, whole.val_loss, rtol=0 if then == engine else 1e-5)
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_halving_goes_on_from_a_store(logistic, tmp_path, engine, monkeypatch, ran):
+    space = sg.grid(sg.adam, learning_rate=np.geomspace(1e-3, 1, 9))
+    request = {"seeds": 2, "engine": engine, "halving": sg.Halving("val_loss", factor=2), **OPTIONS}
+    whole = sg.sweep(logistic, space, **request)
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 36)
+        with pytest.raises(sg.Interrupted):
+            sg.sweep(logistic, space, store=tmp_path, **request)
+    assert sg.sweep(logistic, space, store=tmp_path, **request).history.identical(whole.history)
+    ran.clear()
+    assert sg.sweep(logistic, space, store=tmp_path, **request).status.identical(whole.status)
+    assert sg.load(tmp_path).status.identical(whole.status)
+    assert not ran
+
+
+def test_odd_leaves_and_names_make_the_round_trip(tmp_path):
+    Pair = collections.namedtuple("Pair", "z a")
+
+    def init(key):
+        params = {"../x y": [jnp.ones(2, jnp.bfloat16), (1j,)], "pair": Pair(2.0, 3.0), "no": None}
+        return params, key
+
+    problem = sg.Problem(init, lambda p, state, batch: (p["pair"].z, state), has_state=True)
+    space = {"../$a<b>": sg.grid(lambda act, shape: optax.sgd(0.5), act=[jnp.tanh], shape=[(1, 2)])}
+    sg.sweep(problem, space, seeds=[4], steps=2).save(tmp_path / "store")
+    result = sg.load(tmp_path / "store")
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+    assert result.optimizers == ["../$a<b>"]
+    assert result.hyperparams(0) == {"act": "tanh", "shape": (1, 2)}
+    assert result.state(0, 4) == jax.random.key(4)
+    params = result.params(0, 4)
+    assert params["../x y"][0].dtype == jnp.bfloat16
+    assert jax.tree.map(lambda leaf: leaf.tolist(), params) == {
+        "../x y": [[1, 1], (1j,)],
+        "pair": {"z": 1, "a": 3},
+        "no": None,
+    }
+
+
+def test_a_saved_result_can_be_extended_but_not_overwritten(logistic, tmp_path, ran):
+    result = sg.sweep(logistic, SPACE, seeds=2, **OPTIONS)
+    result.save(tmp_path)
+    with pytest.raises(sg.StoreError, match="already holds a store"):
+        result.save(tmp_path)
+    ran.clear()
+    sg.sweep(logistic, SPACE, seeds=3, store=tmp_path, **OPTIONS)
+    assert runs_in(ran) == 2
+
+
+def test_a_saved_selection_keeps_its_indices(logistic, tmp_path):
+    result = sg.sweep(logistic, SPACE, seeds=2, **OPTIONS)
+    result.sel(learning_rate=0.1).save(tmp_path)
+    np.testing.assert_array_equal(sg.load(tmp_path).params(1, 0)["w"], result.params(1, 0)["w"])
+
+
+def test_a_result_is_saved_with_the_constants_that_it_ran_on(tmp_path):
+    weights = np.ones(3, np.float32)
+    problem = sg.Problem(lambda key: 1.0, lambda p, batch: jnp.sum(weights * p**2))
+    result = sg.sweep(problem, SPACE, seeds=1, steps=2)
+    weights[:] = 5
+    result.save(tmp_path)
+    with pytest.raises(sg.StoreError, match="loss"):
+        sg.sweep(problem, SPACE, seeds=1, steps=2, store=tmp_path)
+
+
+def test_a_changed_callback_is_refused(tmp_path):
+    def run(value):
+        def data(key, step):
+            return jax.pure_callback(lambda: np.float32(value), np.float32(0))
+
+        problem = sg.Problem(lambda key: 1.0, lambda p, x: (p - x) ** 2, data)
+        sg.sweep(problem, SPACE, seeds=1, steps=2, store=tmp_path)
+
+    run(1.0)
+    run(1.0)
+    with pytest.raises(sg.StoreError, match="data"):
+        run(2.0)
+
+
+def test_a_second_writer_is_refused_and_a_reader_is_not(logistic, store):
+    with filelock.FileLock(store / "writer.lock"):
+        with pytest.raises(sg.StoreError, match="another sweep is writing"):
+            sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
+        assert (sg.load(store).status == "ok").all()
+
+
+def test_a_full_disk_loses_nothing(logistic, store, monkeypatch):
+    savez = np.savez
+
+    def full(file, **arrays):
+        if "step" not in arrays:
+            return savez(file, **arrays)
+        file.write(b"PK")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "savez", full)
+        with pytest.raises(sg.StoreError, match="No space left") as caught:
+            sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
+    assert (caught.value.result.status == "ok").all()
+    assert sg.load(store).status[0].values.tolist() == ["ok", "ok", "pending"]
+    assert not list(store.glob("*.partial"))
+
+
+def flip(data):
+    middle = (
+        data.index(b"\n", data.index(b"\x93NUMPY")) + 2 if b"NUMPY" in data else data.index(b"40")
+    )
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+@pytest.mark.parametrize("pattern", ["runs-*", "index-*", "manifest.json"])
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"", flip])
+def test_damage_is_named_and_nothing_is_overwritten(logistic, store, pattern, damage):
+    path = next(store.glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    before = contents(store)
+    with pytest.raises(sg.StoreError, match=f"{path.name} is truncated or corrupt"):
+        sg.load(store)
+    with pytest.raises(sg.StoreError, match=f"{path.name} is truncated or corrupt"):
+        sg.sweep(logistic, SPACE, seeds=2, store=store, **OPTIONS)
+    assert contents(store) == before
+
+
+def test_a_pickle_in_a_store_is_not_loaded(store):
+    path = next(store.glob("runs-*"))
+    with np.load(path) as arrays:
+        arrays = dict(arrays)
+    np.savez(path, **arrays | {"seeds": arrays["seeds"].astype(object)})
+    with pytest.raises(sg.StoreError, match="allow_pickle"):
+        sg.load(store)
+
+
+def test_a_newer_format_is_refused(store):
+    (store / "manifest.json").write_text(json.dumps({"jaxsgd_store": 2}))
+    with pytest.raises(sg.StoreError, match=r"format 2.*Upgrade"):
+        sg.load(store)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
+def test_a_folder_that_holds_other_things_is_left_alone(logistic, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(sg.StoreError, match="not a jaxsgd store"):
+        sg.sweep(logistic, SPACE, seeds=1, store=tmp_path, **OPTIONS)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    """Gradient descent on x²/2 from 1, for 8 steps with halving after 4."""
+    result = sg.load(shutil.copytree(pathlib.Path(__file__).parent / "store_v1", tmp_path / "v1"))
+    assert result.history.learning_rate.values.tolist() == [0.125, 0.25, 0.5, 1e6]
+    assert result.seeds.tolist() == [3, 0]
+    assert result.status[:, 0].values.tolist() == ["pruned", "ok", "ok", "diverged"]
+    assert result.params(1, 3) == {"x": np.float32(0.75**8)}
+    assert result.state(1, 3) == jax.random.key(3)
+    np.testing.assert_array_equal(result.history.train_loss[2, 1, 1:], 0.25 ** np.arange(8) / 2)
