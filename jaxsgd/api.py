@@ -12,7 +12,7 @@ import optax
 from jaxsgd.core.checks import as_count
 from jaxsgd.results.result import Result
 from jaxsgd.runtime.driver import run
-from jaxsgd.runtime.fingerprints import new_ledger
+from jaxsgd.runtime.fingerprints import new_run_table
 from jaxsgd.runtime.halving import Halving
 from jaxsgd.runtime.planner import Plan, make_plan
 from jaxsgd.runtime.single import train_one
@@ -165,23 +165,23 @@ def sweep(
         halving=halving,
         keep_params=keep_params,
     )
-    ledger = new_ledger(the_plan)
+    run_table = new_run_table(the_plan)
     try:
         with (
             contextlib.nullcontext()
             if store is None
-            else open_store(_folder(store), ledger) as writer
+            else open_store(_folder(store), run_table) as writer
         ):
             try:
-                run(the_plan, ledger, writer, progress)
+                run(the_plan, run_table, writer, progress)
             except StoreError as error:
-                error.result = Result(ledger)
+                error.result = Result(run_table)
                 raise
     except KeyboardInterrupt:
-        raise Interrupted(Result(ledger)) from None
-    for book in ledger.books:
-        book.drop_carries()
-    return Result(ledger)
+        raise Interrupted(Result(run_table)) from None
+    for group_runs in run_table.groups:
+        group_runs.drop_carries()
+    return Result(run_table)
 
 
 def plan(

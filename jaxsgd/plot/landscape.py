@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsgd.core.checks import as_count
 from jaxsgd.plot import canvas
-from jaxsgd.plot.loss_surface import Terrain
+from jaxsgd.plot.loss_surface import LossSurface
 from jaxsgd.plot.palette import BLACK, styles
 from jaxsgd.plot.records import Runs
 from jaxsgd.plot.scales import Scale
@@ -45,9 +45,9 @@ def contours(
             first seed.
         resolution: The number of points on each side of the grid.
     """
-    terrain = Terrain.of(problem, runs, by, resolution)
+    loss_surface = LossSurface.of(problem, runs, by, resolution)
     ax = canvas.axes(ax, (8.5, 5.2))
-    _draw(ax, terrain)
+    _draw(ax, loss_surface)
     return ax
 
 
@@ -62,9 +62,9 @@ def surface(
     """Draw paths on the surface of the loss. As `contours`, but `ax` must be three-dimensional."""
     if ax is not None and getattr(ax, "name", None) != "3d":
         raise TypeError(f'ax must be 3-D, got {ax!r}. Use figure.add_subplot(projection="3d").')
-    terrain = Terrain.of(problem, runs, by, resolution)
+    loss_surface = LossSurface.of(problem, runs, by, resolution)
     space = canvas.axes(ax, (9.6, 5.8), projection="3d")
-    _draw(space, terrain)
+    _draw(space, loss_surface)
     return space
 
 
@@ -84,15 +84,15 @@ def animate(
     from matplotlib.animation import FuncAnimation
 
     frames = as_count("frames", frames)
-    terrain = Terrain.of(problem, runs, by, resolution)
+    loss_surface = LossSurface.of(problem, runs, by, resolution)
     ax = canvas.axes(ax, (8.5, 5.2))
-    lines: list[Any] = _draw(ax, terrain)
-    tracks = [_lift(ax, terrain, path.points) for path in terrain.paths]
-    steps = np.unique(np.concatenate([path.steps for path in terrain.paths]))
+    lines: list[Any] = _draw(ax, loss_surface)
+    tracks = [_lift(ax, loss_surface, path.points) for path in loss_surface.paths]
+    steps = np.unique(np.concatenate([path.steps for path in loss_surface.paths]))
     shown = steps[np.linspace(len(steps) - 1, 0, min(frames, len(steps))).astype(int)[::-1]]
 
     def show(step: int) -> list[Line2D]:
-        for line, track, path in zip(lines, tracks, terrain.paths, strict=True):
+        for line, track, path in zip(lines, tracks, loss_surface.paths, strict=True):
             so_far = track[:, path.steps <= step]
             (line.set_data_3d if ax.name == "3d" else line.set_data)(*so_far)
         canvas.entitle(ax, f"Step {step:,}")
@@ -101,14 +101,14 @@ def animate(
     return FuncAnimation(ax.get_figure(root=True), show, shown.tolist(), interval=80)
 
 
-def _draw(ax: Axes, terrain: Terrain) -> list[Line2D]:
+def _draw(ax: Axes, loss_surface: LossSurface) -> list[Line2D]:
     """Draw the landscape and the paths, and return the line of each path."""
     if ax.name == "3d":
-        _draw_surface(ax, terrain)
-        return _draw_paths(ax, terrain)
-    levels = _draw_contours(ax, terrain)
-    lines = _draw_paths(ax, terrain)
-    _label_contours(ax, levels, terrain)
+        _draw_surface(ax, loss_surface)
+        return _draw_paths(ax, loss_surface)
+    levels = _draw_contours(ax, loss_surface)
+    lines = _draw_paths(ax, loss_surface)
+    _label_contours(ax, levels, loss_surface)
     return lines
 
 
@@ -119,30 +119,30 @@ def _shades() -> Any:
     return LinearSegmentedColormap.from_list("loss", ["#FFFFFF", "#AEB9C6"])
 
 
-def _draw_contours(ax: Axes, terrain: Terrain) -> ContourSet:
+def _draw_contours(ax: Axes, loss_surface: LossSurface) -> ContourSet:
     from matplotlib.colors import BoundaryNorm
 
     ax.grid(False)
-    heights = np.ma.masked_invalid(terrain.heights)
+    heights = np.ma.masked_invalid(loss_surface.heights)
     scale = Scale.of(heights.compressed(), "linear")
     # Closer together near the bottom, where the paths spend their time.
     levels = scale.low + (scale.high - scale.low) * np.linspace(0, 1, _LEVELS) ** 3
-    across, up = terrain.grid.transpose(2, 0, 1)
+    across, up = loss_surface.grid.transpose(2, 0, 1)
     ax.contourf(across, up, heights, levels, cmap=_shades(), norm=BoundaryNorm(levels, 256))
     return ax.contour(
         across, up, heights, levels[2:-1], colors="0.5", linewidths=0.5, linestyles="-"
     )
 
 
-def _label_contours(ax: Axes, lines: ContourSet, terrain: Terrain) -> None:
+def _label_contours(ax: Axes, lines: ContourSet, loss_surface: LossSurface) -> None:
     """Label every other level where it is farthest from the paths, the legend and the edges."""
     from scipy.spatial import KDTree
 
-    corner, size = terrain.view[0], np.ptp(terrain.view, axis=0)
-    tracks = [(path.points - corner) / size for path in terrain.paths]
+    corner, size = loss_surface.view[0], np.ptp(loss_surface.view, axis=0)
+    tracks = [(path.points - corner) / size for path in loss_surface.paths]
     taken = [_fill_in(track[np.isfinite(track).all(axis=1)]) for track in tracks]
-    if terrain.optimum is not None:
-        taken.append((terrain.optimum[None] - corner) / size)
+    if loss_surface.optimum is not None:
+        taken.append((loss_surface.optimum[None] - corner) / size)
     if box := ax.get_legend():
         area = box.get_window_extent().transformed(ax.transAxes.inverted()).padded(_CLEARANCE)
         taken.append(np.stack(np.meshgrid(*np.linspace(area.min, area.max, 24).T), -1))
@@ -172,11 +172,11 @@ def _fill_in(track: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(even, along, x) for x in track.T], axis=1)
 
 
-def _draw_surface(space: Any, terrain: Terrain) -> None:
+def _draw_surface(space: Any, loss_surface: LossSurface) -> None:
     space.computed_zorder = False  # Or the surface would hide the paths that lie on it.
-    heights = np.where(np.isfinite(terrain.heights), terrain.heights, np.nan)
+    heights = np.where(np.isfinite(loss_surface.heights), loss_surface.heights, np.nan)
     space.plot_surface(
-        *terrain.grid.transpose(2, 0, 1),
+        *loss_surface.grid.transpose(2, 0, 1),
         heights,
         cmap=_shades(),
         edgecolor="0.55",
@@ -191,32 +191,34 @@ def _draw_surface(space: Any, terrain: Terrain) -> None:
     space.set_zlabel("loss")
 
 
-def _lift(ax: Axes, terrain: Terrain, points: np.ndarray) -> np.ndarray:
+def _lift(ax: Axes, loss_surface: LossSurface, points: np.ndarray) -> np.ndarray:
     """The coordinates of points, with their loss if the axes have room for it."""
-    return np.vstack([points.T, terrain.loss(points)]) if ax.name == "3d" else points.T
+    return np.vstack([points.T, loss_surface.loss(points)]) if ax.name == "3d" else points.T
 
 
-def _draw_paths(ax: Axes, terrain: Terrain) -> list[Line2D]:
-    style, lines = styles(path.name for path in terrain.paths), []
-    for path in terrain.paths:
-        own, track = style[path.name], _lift(ax, terrain, path.points)
+def _draw_paths(ax: Axes, loss_surface: LossSurface) -> list[Line2D]:
+    style, lines = styles(path.name for path in loss_surface.paths), []
+    for path in loss_surface.paths:
+        own, track = style[path.name], _lift(ax, loss_surface, path.points)
         (line,) = ax.plot(*track, linewidth=1.6, zorder=4, label=path.name, **own.line)
         line.set(marker="x" if path.diverged else own.marker, markevery=[-1], markeredgewidth=1.5)
         line.set(clip_on=False, in_layout=False)
         lines.append(line)
-    starts = np.array([path.points[0] for path in terrain.paths])
-    entries = [(line, path.label) for line, path in zip(lines, terrain.paths, strict=True)]
-    entries.append((ax.plot(*_lift(ax, terrain, starts), zorder=5, **_START)[0], "start"))
-    if (optimum := terrain.optimum) is not None:
+    starts = np.array([path.points[0] for path in loss_surface.paths])
+    entries = [(line, path.label) for line, path in zip(lines, loss_surface.paths, strict=True)]
+    entries.append((ax.plot(*_lift(ax, loss_surface, starts), zorder=5, **_START)[0], "start"))
+    if (optimum := loss_surface.optimum) is not None:
         text = f"optimum ({optimum[0].round(6) + 0:.3g}, {optimum[1].round(6) + 0:.3g})"
-        if (optimum == optimum.clip(*terrain.view)).all():
-            entries.append((ax.plot(*_lift(ax, terrain, optimum[None]), **canvas.STAR)[0], text))
+        if (optimum == optimum.clip(*loss_surface.view)).all():
+            entries.append(
+                (ax.plot(*_lift(ax, loss_surface, optimum[None]), **canvas.STAR)[0], text)
+            )
         else:
             entries.append(canvas.remark(f"{text}, out of view"))
-    elif not terrain.is_slice:
+    elif not loss_surface.is_slice:
         entries.append(canvas.remark("no finite optimum found"))
-    ax.set(xlim=terrain.view[:, 0], ylim=terrain.view[:, 1])
-    title = "The loss on a plane through the paths" if terrain.is_slice else ""
-    canvas.label(ax, *terrain.loss.plane.names, title)
+    ax.set(xlim=loss_surface.view[:, 0], ylim=loss_surface.view[:, 1])
+    title = "The loss on a plane through the paths" if loss_surface.is_slice else ""
+    canvas.label(ax, *loss_surface.loss.plane.names, title)
     canvas.legend(ax, entries)
     return lines

@@ -106,7 +106,7 @@ class Loss(NamedTuple):
         return root if np.abs(root - found.x).max() < size / 20 else found.x
 
 
-class Terrain(NamedTuple):
+class LossSurface(NamedTuple):
     """What a figure of paths shows. `heights` is the loss at `grid`, inside the `view`.
 
     Attributes:

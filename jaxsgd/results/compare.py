@@ -8,7 +8,7 @@ import numpy as np
 from jaxsgd.results import edges, intervals
 from jaxsgd.results.comparison import Comparison, Entry
 from jaxsgd.results.intervals import Estimate, Sample
-from jaxsgd.results.labels import Table
+from jaxsgd.results.labels import ConfigTable
 from jaxsgd.results.scores import (
     DIVERGED,
     PENDING,
@@ -18,7 +18,7 @@ from jaxsgd.results.scores import (
     seed_mean,
     shared_seeds,
 )
-from jaxsgd.storage.ledger import Book
+from jaxsgd.storage.table import GroupRuns
 
 _ULPS = 8  # Two implementations of one rule may differ by this much on every seed.
 
@@ -28,7 +28,7 @@ class _Tuned(NamedTuple):
     sample: Sample | None
 
 
-def compare(table: Table, tuning: Criterion, report: Criterion, level: float) -> Comparison:
+def compare(table: ConfigTable, tuning: Criterion, report: Criterion, level: float) -> Comparison:
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95; got {level}.")
     shared = shared_seeds(table.join(tuning.costs))
@@ -54,10 +54,15 @@ def compare(table: Table, tuning: Criterion, report: Criterion, level: float) ->
 
 
 def _tune(
-    name: str, table: Table, seeds: np.ndarray, tuning: Criterion, report: Criterion, level: float
+    name: str,
+    table: ConfigTable,
+    seeds: np.ndarray,
+    tuning: Criterion,
+    report: Criterion,
+    level: float,
 ) -> _Tuned:
     costs, reported = (on_seeds(table.join(x.costs), seeds) for x in (tuning, report))
-    codes = table.join(Book.status_codes)
+    codes = table.join(GroupRuns.status_codes)
     means = np.where(np.isinf(reported).any(axis=1), np.inf, seed_mean(costs))
     failure = report.sign * np.inf if np.isinf(means).all() else np.nan
     entry = Entry(
@@ -76,10 +81,10 @@ def _tune(
         return _Tuned(entry, None)
 
     config = int(table.configs[place])
-    book, row = table.find(config)
+    group_runs, row = table.find(config)
     finished = np.isfinite(means)
     close = intervals.in_contention(costs[finished], costs[place])
-    eps = np.finfo(book.metrics()[report.metric].dtype).eps
+    eps = np.finfo(group_runs.metrics()[report.metric].dtype).eps
     sample = Sample(
         reported[place],
         # A pruned configuration may have lost by luck, and there is no final score to screen it by.
@@ -90,7 +95,7 @@ def _tune(
     entry = dataclasses.replace(
         entry,
         config=config,
-        hyperparams=book.points.at(row),
+        hyperparams=group_runs.points.at(row),
         scores=report.sign * sample.costs,
         score=intervals.mean_interval(sample, level).times(report.sign),
         contenders=sample.contenders,
@@ -100,6 +105,6 @@ def _tune(
     return _Tuned(entry, sample)
 
 
-def _steps_taken(book: Book) -> np.ndarray:
-    steps, stopped_at = book.reached.clip(min=0), book.ends()["stopped_at"]
+def _steps_taken(group_runs: GroupRuns) -> np.ndarray:
+    steps, stopped_at = group_runs.reached.clip(min=0), group_runs.ends()["stopped_at"]
     return steps if stopped_at is None else np.where(stopped_at >= 0, stopped_at, steps)

@@ -6,12 +6,12 @@ Distances are counted in cells. On an axis of a grid a cell is one value. `n` po
 
 import numpy as np
 
-from jaxsgd.results.labels import Table
+from jaxsgd.results.labels import ConfigTable
 
 _MIN_SCATTERED_CELLS = 5  # So that the margin of an axis is at most a tenth of it.
 
 
-def edges(table: Table, place: int) -> dict[str, str]:
+def edges(table: ConfigTable, place: int) -> dict[str, str]:
     """The axes on which a configuration is within half a cell of the `"low"` or `"high"` end.
 
     Zero is a natural limit, not an edge. Two values of anything but the learning rate are taken
@@ -28,7 +28,7 @@ def edges(table: Table, place: int) -> dict[str, str]:
     return found
 
 
-def neighbours(table: Table, place: int) -> np.ndarray:
+def neighbours(table: ConfigTable, place: int) -> np.ndarray:
     """Which configurations are within one cell, and agree in all that is not a number.
 
     Scattered points may have none so close, so the nearest two for each such axis count as well.
@@ -44,7 +44,7 @@ def neighbours(table: Table, place: int) -> np.ndarray:
     return squares <= max(1, nearest[-1])
 
 
-def _cells(table: Table) -> dict[str, float]:
+def _cells(table: ConfigTable) -> dict[str, float]:
     """For each numeric axis, the number of its values in a cell."""
     size = len(table.configs)
     counts = {name: len(x) for name, (x, _) in table.axes.items() if x.dtype.kind in "if"}

@@ -1,4 +1,4 @@
-"""Join the books of a ledger along one axis of configurations, and put labels on it."""
+"""Join the groups of a table along one axis of configurations, and put labels on it."""
 
 import functools
 from collections.abc import Callable
@@ -7,34 +7,40 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsgd.results.matching import factorize, matching
-from jaxsgd.storage.ledger import STATUSES, Book, Ledger, compact
+from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable, compact
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
 
-class Table:
-    """The configurations of a ledger, in order."""
+class ConfigTable:
+    """The configurations of a table, in order."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._seeds, self._books = ledger
-        self.configs = np.sort(np.concatenate([book.points.indices for book in self._books]))
-        self._rows = [np.searchsorted(self.configs, book.points.indices) for book in self._books]
+    def __init__(self, run_table: RunTable) -> None:
+        self._seeds, self._groups = run_table
+        self.configs = np.sort(
+            np.concatenate([group_runs.points.indices for group_runs in self._groups])
+        )
+        self._rows = [
+            np.searchsorted(self.configs, group_runs.points.indices) for group_runs in self._groups
+        ]
 
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
         """The optimizer, each hyperparameter, the batch size and the length of the run."""
         each = [
-            {"optimizer": book.space, **book.points.floats, **book.points.static}
-            for book in self._books
+            {"optimizer": group_runs.space, **group_runs.points.floats, **group_runs.points.static}
+            for group_runs in self._groups
         ]
-        for values, book in zip(each, self._books, strict=True):
-            values |= {"batch_size": book.batch_size} if book.batch_size else {}
+        for values, group_runs in zip(each, self._groups, strict=True):
+            values |= {"batch_size": group_runs.batch_size} if group_runs.batch_size else {}
         found = dict.fromkeys(name for values in each for name in values)
         names = sorted(found, key=lambda name: name == "batch_size")
         columns = {name: self._column(name, each) for name in names}
-        return columns | {"steps": self.join(lambda book: np.full(len(book.pruned), book.steps))}
+        return columns | {
+            "steps": self.join(lambda group_runs: np.full(len(group_runs.pruned), group_runs.steps))
+        }
 
     @functools.cached_property
     def axes(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -42,14 +48,14 @@ class Table:
         axes = {name: factorize(x) for name, x in self.columns.items() if name != "steps"}
         return {name: axis for name, axis in axes.items() if len(axis[0]) > 1}
 
-    def by_space(self) -> dict[str, "Table"]:
-        spaces: dict[str, list[Book]] = {}
-        for book in self._books:
-            spaces.setdefault(book.space, []).append(book)
-        return {name: Table(Ledger(self._seeds, books)) for name, books in spaces.items()}
+    def by_space(self) -> dict[str, "ConfigTable"]:
+        spaces: dict[str, list[GroupRuns]] = {}
+        for group_runs in self._groups:
+            spaces.setdefault(group_runs.space, []).append(group_runs)
+        return {name: ConfigTable(RunTable(self._seeds, groups)) for name, groups in spaces.items()}
 
     def show_statuses(self) -> str:
-        counts = np.bincount(self.join(Book.status_codes).ravel(), minlength=len(STATUSES))
+        counts = np.bincount(self.join(GroupRuns.status_codes).ravel(), minlength=len(STATUSES))
         return ", ".join(f"{n:,} {status}" for n, status in zip(counts, STATUSES, strict=True) if n)
 
     def nothing_finished(self, metric: str) -> ValueError:
@@ -60,16 +66,16 @@ class Table:
             f"no configuration has a finite {metric} on every seed ({statuses}). {remedy}"
         )
 
-    def find(self, config: int) -> tuple[Book, int]:
-        """The book of a configuration, and its row there."""
-        for book in self._books:
-            if (rows := np.flatnonzero(book.points.indices == config)).size:
-                return book, int(rows[0])
+    def find(self, config: int) -> tuple[GroupRuns, int]:
+        """The group of a configuration, and its row there."""
+        for group_runs in self._groups:
+            if (rows := np.flatnonzero(group_runs.points.indices == config)).size:
+                return group_runs, int(rows[0])
         raise KeyError(f"no configuration has index {config!r}. The indices are {self.configs}.")
 
-    def join(self, of_book: Callable[[Book], np.ndarray]) -> np.ndarray:
-        """Put together arrays whose first axis is a book's configurations."""
-        parts = [of_book(book) for book in self._books]
+    def join(self, of_group_runs: Callable[[GroupRuns], np.ndarray]) -> np.ndarray:
+        """Put together arrays whose first axis is a group's configurations."""
+        parts = [of_group_runs(group_runs) for group_runs in self._groups]
         joined = np.empty((len(self.configs), *parts[0].shape[1:]), np.result_type(*parts))
         for rows, part in zip(self._rows, parts, strict=True):
             joined[compact(rows)] = part
@@ -88,15 +94,15 @@ class Table:
     def history(self) -> "xr.Dataset":
         import xarray as xr
 
-        steps = functools.reduce(np.union1d, (book.records for book in self._books))
+        steps = functools.reduce(np.union1d, (group_runs.records for group_runs in self._groups))
         variables = {}
-        for name in self._books[0].metrics():
+        for name in self._groups[0].metrics():
             values = self._records(name, steps)
             extra = [f"{name}_{axis}" for axis in range(values.ndim - 3)]
             variables[name] = ("config", "seed", "step", *extra), values
         return xr.Dataset(variables, self._coordinates() | {"step": steps.astype(np.int64)})
 
-    def select(self, wanted: dict[str, Any]) -> Ledger:
+    def select(self, wanted: dict[str, Any]) -> RunTable:
         columns = {"config": self.configs, **self.columns}
         configs, seeds = np.ones(len(self.configs), bool), np.ones(len(self._seeds), bool)
         for name, value in wanted.items():
@@ -108,12 +114,12 @@ class Table:
                 raise KeyError(f"cannot select by {name!r}; choose from {['seed', *columns]}.")
         if not configs.any():
             raise KeyError(f"no configuration has all of {wanted}.")
-        books = [
-            book.subset(np.flatnonzero(configs[rows]), np.flatnonzero(seeds))
-            for book, rows in zip(self._books, self._rows, strict=True)
+        groups = [
+            group_runs.subset(np.flatnonzero(configs[rows]), np.flatnonzero(seeds))
+            for group_runs, rows in zip(self._groups, self._rows, strict=True)
             if configs[rows].any()
         ]
-        return Ledger(self._seeds[seeds], books)
+        return RunTable(self._seeds[seeds], groups)
 
     def _coordinates(self) -> dict[str, Any]:
         on_config = {name: ("config", values) for name, values in self.columns.items()}
@@ -122,7 +128,7 @@ class Table:
     def _column(self, name: str, each: list[dict[str, Any]]) -> np.ndarray:
         """Numbers, with NaN where a configuration has none; text; or the user's own objects."""
         given = [values.get(name) for values in each]
-        is_float = [name in book.points.floats for book in self._books]
+        is_float = [name in group_runs.points.floats for group_runs in self._groups]
         kinds = {float if flag else type(x) for flag, x in zip(is_float, given, strict=True)}
         if kinds in ({int}, {bool}, {str}):
             dtype = np.array(given).dtype
@@ -137,20 +143,20 @@ class Table:
         return column
 
     def _records(self, name: str, steps: np.ndarray) -> np.ndarray:
-        parts = [book.metrics()[name] for book in self._books]
+        parts = [group_runs.metrics()[name] for group_runs in self._groups]
         if len(parts) == 1 and (np.diff(self._rows[0]) > 0).all():
             shared = parts[0].view()  # No copy, so nobody may write through it to the scores.
             shared.flags.writeable = False
             return shared
-        if all(np.array_equal(b.records, steps) for b in self._books) and all(
+        if all(np.array_equal(b.records, steps) for b in self._groups) and all(
             x.ndim == 3 for x in parts
         ):
-            return self.join(lambda book: book.metrics()[name])
+            return self.join(lambda group_runs: group_runs.metrics()[name])
         extra = np.max([part.shape[3:] for part in parts], axis=0).astype(int)
         shape = len(self.configs), len(self._seeds), len(steps), *extra
         joined = np.full(shape, np.nan, np.result_type(*parts))
-        for rows, book, part in zip(self._rows, self._books, parts, strict=True):
-            places = np.searchsorted(steps, book.records)
+        for rows, group_runs, part in zip(self._rows, self._groups, parts, strict=True):
+            places = np.searchsorted(steps, group_runs.records)
             index = np.ix_(rows, np.arange(shape[1]), places, *map(np.arange, part.shape[3:]))
             joined[index] = part
         return joined

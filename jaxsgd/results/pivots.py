@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsgd.results.labels import Table
+from jaxsgd.results.labels import ConfigTable
 from jaxsgd.results.matching import factorize
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ _MAX_SPARSE_CELLS = 10**7
 
 
 def pivot(
-    table: Table, costs: np.ndarray, rows: str | None, columns: str | None, tune: bool
+    table: ConfigTable, costs: np.ndarray, rows: str | None, columns: str | None, tune: bool
 ) -> "xr.DataArray":
     """The cost in each cell, or with `tune` the lowest of its costs; NaN where there is none."""
     import xarray as xr
@@ -42,7 +42,7 @@ def pivot(
     return xr.DataArray(cells, {rows: row_values, columns: column_values}, (rows, columns))
 
 
-def _choose_axes(table: Table, rows: str | None, columns: str | None) -> tuple[str, str]:
+def _choose_axes(table: ConfigTable, rows: str | None, columns: str | None) -> tuple[str, str]:
     given = [name for name in (rows, columns) if name is not None]
     if unknown := [name for name in given if name not in table.columns]:
         raise KeyError(f"cannot pivot on {unknown[0]!r}; choose from {list(table.columns)}.")

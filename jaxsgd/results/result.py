@@ -1,4 +1,4 @@
-"""The result of a sweep: labelled views of its ledger."""
+"""The result of a sweep: labelled views of its table."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxsgd.results import compare, labels, pivots
 from jaxsgd.results.comparison import Comparison
 from jaxsgd.results.intervals import deviation
 from jaxsgd.results.scores import DIVERGED, OK, Criterion, lowest, paired, seed_mean, shared_seeds
-from jaxsgd.storage.ledger import STATUSES, Book, Ledger
+from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable
 from jaxsgd.storage.writer import save
 from jaxsgd.training.metrics import direction, require_metric
 
@@ -44,20 +44,22 @@ class Result:
         seeds: The value of each seed.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._table = labels.Table(ledger)
-        self.configs, self.seeds = self._table.configs, ledger.seeds
+    def __init__(self, run_table: RunTable) -> None:
+        self._run_table = run_table
+        self._table = labels.ConfigTable(run_table)
+        self.configs, self.seeds = self._table.configs, run_table.seeds
 
     @property
     def optimizers(self) -> list[str]:
         """The names of the spaces, in order."""
-        return list(dict.fromkeys(book.space for book in self._ledger.books))
+        return list(dict.fromkeys(group_runs.space for group_runs in self._run_table.groups))
 
     @property
     def metrics(self) -> list[str]:
         """The names of the scalar records."""
-        found = (item for book in self._ledger.books for item in book.metrics().items())
+        found = (
+            item for group_runs in self._run_table.groups for item in group_runs.metrics().items()
+        )
         return list(dict.fromkeys(name for name, values in found if values.ndim == 3))
 
     @functools.cached_property
@@ -73,23 +75,23 @@ class Result:
     @functools.cached_property
     def status(self) -> "xr.DataArray":
         """`"ok"`, `"diverged"`, `"pruned"` or `"pending"`, over `(config, seed)`."""
-        return self._table.label(STATUSES[self._table.join(Book.status_codes)], "status")
+        return self._table.label(STATUSES[self._table.join(GroupRuns.status_codes)], "status")
 
     @property
     def stopped_at(self) -> "xr.DataArray":
         """The step at which `stop` ended each run; NaN if it did not."""
 
-        def steps(book: Book) -> np.ndarray:
-            if (at := book.ends()["stopped_at"]) is None:
-                return np.full(book.reached.shape, np.nan)
-            return np.where((at >= 0) & (book.reached >= 0), at, np.nan)
+        def steps(group_runs: GroupRuns) -> np.ndarray:
+            if (at := group_runs.ends()["stopped_at"]) is None:
+                return np.full(group_runs.reached.shape, np.nan)
+            return np.where((at >= 0) & (group_runs.reached >= 0), at, np.nan)
 
         return self._table.label(self._table.join(steps), "stopped_at")
 
     def hyperparams(self, config: int) -> dict[str, Any]:
         """The values that a configuration was given."""
-        book, row = self._table.find(config)
-        return book.points.at(row)
+        group_runs, row = self._table.find(config)
+        return group_runs.points.at(row)
 
     def params(self, config: int, seed: int, *, best: bool = False) -> PyTree:
         """A run's final parameters, or with `best` those that `keep_best` chose.
@@ -127,8 +129,13 @@ class Result:
         if (place := lowest(costs)) is None:
             raise self._table.nothing_finished(metric)
         config = int(self.configs[place])
-        book, row = self._table.find(config)
-        return Winner(config, book.space, book.points.at(row), criterion.sign * float(costs[place]))
+        group_runs, row = self._table.find(config)
+        return Winner(
+            config,
+            group_runs.space,
+            group_runs.points.at(row),
+            criterion.sign * float(costs[place]),
+        )
 
     def compare(
         self,
@@ -187,7 +194,7 @@ class Result:
         that mean the worst there is. Given a `metric`, the rows are ranked by it, best first.
         """
         ranking = None if metric is None else self._criterion(metric, mode)
-        codes, columns = self._table.join(Book.status_codes), {}
+        codes, columns = self._table.join(GroupRuns.status_codes), {}
         for code, status in enumerate(STATUSES.tolist()):
             if code in (OK, DIVERGED) or (codes == code).any():
                 columns[status] = (codes == code).sum(axis=1)
@@ -215,7 +222,7 @@ class Result:
         criterion = self._criterion(metric, mode)
         if not np.isfinite(target):
             raise ValueError(f"target must be a finite number, got {target}.")
-        steps = self._table.join(lambda book: criterion.first_step(book, float(target)))
+        steps = self._table.join(lambda group_runs: criterion.first_step(group_runs, float(target)))
         return self._table.label(steps, f"steps_to_{metric}")
 
     def steps_summary(
@@ -243,7 +250,7 @@ class Result:
 
     def save(self, store: str | os.PathLike[str]) -> None:
         """Write to a new store, for `load` to read or a `sweep` to extend."""
-        save(pathlib.Path(store).expanduser(), self._ledger)
+        save(pathlib.Path(store).expanduser(), self._run_table)
 
     def __repr__(self) -> str:
         return "\n".join(self._headlines())
@@ -260,11 +267,13 @@ class Result:
             f"  metrics: {', '.join(self.metrics)}",
         ]
         for space in self.optimizers:
-            books = [book for book in self._ledger.books if book.space == space]
-            names = dict.fromkeys(name for book in books for name in book.points.at(0))
-            steps = sorted({book.steps for book in books})
+            groups = [
+                group_runs for group_runs in self._run_table.groups if group_runs.space == space
+            ]
+            names = dict.fromkeys(name for group_runs in groups for name in group_runs.points.at(0))
+            steps = sorted({group_runs.steps for group_runs in groups})
             length = f"{steps[0]:,}" + (f" to {steps[-1]:,}" if len(steps) > 1 else "")
-            count = sum(len(book.pruned) for book in books)
+            count = sum(len(group_runs.pruned) for group_runs in groups)
             lines.append(
                 f"  {space}: {count:,} over {', '.join(names) or 'nothing'}; {length} steps"
             )
@@ -280,19 +289,19 @@ class Result:
         return seed_mean(paired(self._table.join(criterion.costs)))
 
     def _model(self, part: str, config: int, seed: int, best: bool) -> PyTree:
-        book, row = self._table.find(config)
+        group_runs, row = self._table.find(config)
         if seed not in self.seeds:
             raise KeyError(f"no run has seed {seed!r}. The seeds are {self.seeds}.")
         run = row, int(np.argmax(self.seeds == seed))
-        ends = book.ends()["best"] if best else book.ends()
+        ends = group_runs.ends()["best"] if best else group_runs.ends()
         if ends is None:
             raise ValueError('no best parameters were kept. Sweep with keep_best="val_loss".')
         if part not in ends:
             raise ValueError("no parameters were kept. Sweep with keep_params=True, or use train.")
-        if book.reached[run] < book.steps:
-            status = STATUSES[book.status_codes()[run]]
+        if group_runs.reached[run] < group_runs.steps:
+            status = STATUSES[group_runs.status_codes()[run]]
             raise ValueError(f"that run did not finish ({status}), so it has no final parameters.")
-        ends = book.outcome.build([_to_jax(array[run]) for array in book.outcomes])
+        ends = group_runs.outcome.build([_to_jax(array[run]) for array in group_runs.outcomes])
         return (ends["best"] if best else ends)[part]
 
 

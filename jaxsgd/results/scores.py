@@ -1,10 +1,10 @@
-"""One number for each run of a book, such that a run that went wrong can neither win nor hide."""
+"""One number for each run of a group, such that a run that went wrong can neither win nor hide."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxsgd.storage.ledger import STATUSES, Book
+from jaxsgd.storage.table import STATUSES, GroupRuns
 from jaxsgd.training.metrics import reaching
 
 OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
@@ -21,14 +21,14 @@ class Criterion(NamedTuple):
     at: str = "last"
     judge: "Criterion | None" = None
 
-    def costs(self, book: Book) -> np.ndarray:
+    def costs(self, group_runs: GroupRuns) -> np.ndarray:
         """Lower is better. A run that failed costs infinity, and an unfinished one NaN."""
-        records, codes = book.metrics()[self.metric].real, book.status_codes()
+        records, codes = group_runs.metrics()[self.metric].real, group_runs.status_codes()
         if self.at == "last":
             values = records[..., -1]
         else:
             judge = self.judge or self
-            judged = judge.sign * book.metrics()[judge.metric].real
+            judged = judge.sign * group_runs.metrics()[judge.metric].real
             best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
             values = np.take_along_axis(records, best, axis=-1)[..., 0]
         costs = np.multiply(values, self.sign, dtype=float)
@@ -36,14 +36,16 @@ class Criterion(NamedTuple):
         costs[(codes == PRUNED) | (codes == PENDING)] = np.nan
         return costs
 
-    def first_step(self, book: Book, target: float) -> np.ndarray:
+    def first_step(self, group_runs: GroupRuns, target: float) -> np.ndarray:
         """The first step at which the metric is as good as `target`, or infinity."""
-        values, codes = book.metrics()[self.metric].real, book.status_codes()
+        values, codes = group_runs.metrics()[self.metric].real, group_runs.status_codes()
         hits = np.isfinite(values) & (
             self.sign * values <= reaching(self.sign * target, values.dtype)
         )
         never = (codes == DIVERGED) | ~hits.any(axis=-1)
-        return np.select([codes == PENDING, never], [np.nan, np.inf], book.records[hits.argmax(-1)])
+        return np.select(
+            [codes == PENDING, never], [np.nan, np.inf], group_runs.records[hits.argmax(-1)]
+        )
 
 
 def shared_seeds(costs: np.ndarray) -> np.ndarray:

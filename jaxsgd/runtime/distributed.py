@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 
 from jaxsgd.engines.interface import Tile
 from jaxsgd.storage.arrays import pack, unpack
-from jaxsgd.storage.ledger import Book, Piece
+from jaxsgd.storage.table import Checkpoint, GroupRuns
 
 Item = TypeVar("Item")
 
@@ -30,9 +30,11 @@ def agree(tile: Tile) -> Tile:
     return Tile(*multihost_utils.broadcast_one_to_all(np.array(tile, np.int32)).tolist())
 
 
-def require_same_progress(books: list[Book]) -> None:
+def require_same_progress(groups: list[GroupRuns]) -> None:
     if jax.process_count() > 1:
-        state = b"".join(x.tobytes() for b in books for x in (b.reached, *b.points.floats.values()))
+        state = b"".join(
+            x.tobytes() for b in groups for x in (b.reached, *b.points.floats.values())
+        )
         if len(np.unique(multihost_utils.process_allgather(np.uint32(zlib.crc32(state))))) > 1:
             raise ValueError(
                 "the processes disagree on the runs to do. Give each the same spaces and seeds, "
@@ -40,25 +42,31 @@ def require_same_progress(books: list[Book]) -> None:
             )
 
 
-def exchange(books: list[Book], tasks: list[Any]) -> None:
+def exchange(groups: list[GroupRuns], tasks: list[Any]) -> None:
     """Give the runs of this process's `tasks` to the others, and write down theirs."""
     if jax.process_count() == 1:
         return
-    for index, book in enumerate(books):
-        mine = np.zeros(book.reached.shape, bool)
+    for index, group_runs in enumerate(groups):
+        mine = np.zeros(group_runs.reached.shape, bool)
         for task in tasks:
             if task.group == index:
                 mine[task.runs()] = True
-        pieces = list(book.pieces(mine))
-        for turn in range(multihost_utils.process_allgather(np.int32(len(pieces))).max()):
-            for message in _from_others(_encode(book, pieces[turn]) if turn < len(pieces) else b""):
+        checkpoints = list(group_runs.checkpoints(mine))
+        for turn in range(multihost_utils.process_allgather(np.int32(len(checkpoints))).max()):
+            for message in _from_others(
+                _encode(group_runs, checkpoints[turn]) if turn < len(checkpoints) else b""
+            ):
                 with np.load(io.BytesIO(message)) as arrays:
-                    book.absorb(unpack(book, arrays, arrays["configs"], arrays["seeds"]))
+                    group_runs.absorb(
+                        unpack(group_runs, arrays, arrays["configs"], arrays["seeds"])
+                    )
 
 
-def _encode(book: Book, piece: Piece) -> bytes:
+def _encode(group_runs: GroupRuns, checkpoint: Checkpoint) -> bytes:
     buffer = io.BytesIO()
-    np.savez(buffer, configs=piece.configs, seeds=piece.seeds, **pack(book, piece))
+    np.savez(
+        buffer, configs=checkpoint.configs, seeds=checkpoint.seeds, **pack(group_runs, checkpoint)
+    )
     return buffer.getvalue()
 
 

@@ -17,40 +17,44 @@ from jaxsgd.engines.interface import Kernel, Stage, Tile
 from jaxsgd.runtime import distributed
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.progress import progress_bar
-from jaxsgd.runtime.tiles import Task, Worker, has_equal_legs, run_task
-from jaxsgd.storage.ledger import Book, Ledger
+from jaxsgd.runtime.tiles import Task, Worker, has_equal_intervals, run_task
+from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.storage.writer import Writer
 
 
-def run(plan: Plan, ledger: Ledger, writer: Writer | None, progress: bool | None) -> None:
-    """Finish every run that the ledger lacks. What is done by an interruption is in the ledger."""
-    halving, books = plan.halving, ledger.books
-    distributed.require_same_progress(books)
-    with progress_bar(progress, lambda: _work_left(plan, books)) as report:
+def run(plan: Plan, run_table: RunTable, writer: Writer | None, progress: bool | None) -> None:
+    """Finish every run that the table lacks. What is done by an interruption is in the table."""
+    halving, groups = plan.halving, run_table.groups
+    distributed.require_same_progress(groups)
+    with progress_bar(progress, lambda: _work_left(plan, groups)) as report:
         for rung in range(halving.rungs + 1 if halving else 1):
             tasks = [
                 task
-                for index, book in enumerate(books)
-                for task in _tasks(plan, index, book, rung, writer)
+                for index, group_runs in enumerate(groups)
+                for task in _tasks(plan, index, group_runs, rung, writer)
             ]
             if writer:
                 writer.write_index()
             mine = distributed.share(tasks)
             if mine:
-                _Round(plan, ledger, writer, report).run(mine)
-            distributed.exchange(books, mine)
+                _Round(plan, run_table, writer, report).run(mine)
+            distributed.exchange(groups, mine)
             if halving and rung < halving.rungs:
-                halving.prune(books, rung)
+                halving.prune(groups, rung)
 
 
-def _stop(plan: Plan, book: Book, rung: int) -> int:
-    return int(book.records[plan.halving.record(book.records, rung) if plan.halving else -1])
+def _stop(plan: Plan, group_runs: GroupRuns, rung: int) -> int:
+    return int(
+        group_runs.records[plan.halving.record(group_runs.records, rung) if plan.halving else -1]
+    )
 
 
-def _tasks(plan: Plan, index: int, book: Book, rung: int, writer: Writer | None) -> Iterator[Task]:
+def _tasks(
+    plan: Plan, index: int, group_runs: GroupRuns, rung: int, writer: Writer | None
+) -> Iterator[Task]:
     """Pack the runs that still have to reach a rung into tiles."""
-    group, stop = plan.groups[index], _stop(plan, book, rung)
-    wanted = (book.reached < stop) & ~book.pruned[:, None]
+    group, stop = plan.groups[index], _stop(plan, group_runs, rung)
+    wanted = (group_runs.reached < stop) & ~group_runs.pruned[:, None]
     if not wanted.any():
         return
     grid = int(wanted.any(axis=0).sum()), int(wanted.any(axis=1).sum())
@@ -58,7 +62,7 @@ def _tasks(plan: Plan, index: int, book: Book, rung: int, writer: Writer | None)
     tile = distributed.agree(tile)
     if writer:  # Rounding can depend on the tile's shape, so a resumed sweep keeps the one it had.
         tile = writer.keep_tile(f"{index} {rung} {group.engine.name}", tile)
-    for configs, seeds, start in book.blocks(wanted):
+    for configs, seeds, start in group_runs.blocks(wanted):
         corners = itertools.product(
             range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)
         )
@@ -68,13 +72,16 @@ def _tasks(plan: Plan, index: int, book: Book, rung: int, writer: Writer | None)
             )
 
 
-def _work_left(plan: Plan, books: list[Book]) -> int:
+def _work_left(plan: Plan, groups: list[GroupRuns]) -> int:
     """The steps of single runs that this process expects to take."""
     total = 0.0
-    for book in books:
-        reached = np.maximum(book.reached, 0)
+    for group_runs in groups:
+        reached = np.maximum(group_runs.reached, 0)
         for rung in range(plan.halving.rungs + 1 if plan.halving else 1):
-            stop, share = _stop(plan, book, rung), plan.halving.factor**-rung if plan.halving else 1
+            stop, share = (
+                _stop(plan, group_runs, rung),
+                plan.halving.factor**-rung if plan.halving else 1,
+            )
             total += share * np.maximum(stop - reached, 0).sum()
             reached = np.maximum(reached, stop)
     return int(total / jax.process_count())
@@ -84,9 +91,14 @@ class _Round:
     """One pass over a list of tasks. The calling thread only waits, so Ctrl-C breaks nothing."""
 
     def __init__(
-        self, plan: Plan, ledger: Ledger, writer: Writer | None, report: Callable[[int], Any]
+        self, plan: Plan, run_table: RunTable, writer: Writer | None, report: Callable[[int], Any]
     ) -> None:
-        self._plan, self._books, self._writer, self._report = plan, ledger.books, writer, report
+        self._plan, self._groups, self._writer, self._report = (
+            plan,
+            run_table.groups,
+            writer,
+            report,
+        )
         # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
         engines = sorted((group.engine for group in plan.groups), key=lambda e: e.name == "xla")
         self._devices = engines[-1].workers
@@ -99,7 +111,7 @@ class _Round:
     def run(self, tasks: list[Task]) -> None:
         for group, tile in dict.fromkeys(task[:2] for task in tasks):
             program = self._plan.groups[group].program
-            hot = None if has_equal_legs(self._devices[0]) else program.advance
+            hot = None if has_equal_intervals(self._devices[0]) else program.advance
             for stage in filter(
                 None, (hot, program.initialize, program.order, program.begin, program.finish)
             ):
@@ -133,7 +145,7 @@ class _Round:
             raise
 
     def _run_task(self, task: Task, device: jax.Device) -> None:
-        group, book = self._plan.groups[task.group], self._books[task.group]
+        group, group_runs = self._plan.groups[task.group], self._groups[task.group]
 
         def place(array: Any) -> Any:
             key = id(array), group.engine.name, device
@@ -143,12 +155,12 @@ class _Round:
         kernel = functools.partial(self._kernel, task.group, task.tile, device)
         worker = Worker(device, kernel, data, self._halt, self._tick, self._writer is not None)
         with self._lock:
-            past = book.piece(*task.runs()) if task.start >= 0 else None
-        for piece in run_task(task, group, self._plan.seeds, past, worker):
+            past = group_runs.checkpoint(*task.runs()) if task.start >= 0 else None
+        for checkpoint in run_task(task, group, self._plan.seeds, past, worker):
             with self._lock:
-                book.absorb(piece)
+                group_runs.absorb(checkpoint)
                 if self._writer:
-                    self._writer.add(book, piece)
+                    self._writer.add(group_runs, checkpoint)
 
     def _tick(self, steps: int) -> None:
         with self._lock:

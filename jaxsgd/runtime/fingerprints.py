@@ -10,11 +10,11 @@ import jax
 from jaxsgd.core.fingerprint import digest, label
 from jaxsgd.runtime.planner import Group, Plan
 from jaxsgd.storage.layout import to_plain
-from jaxsgd.storage.ledger import Book, Ledger
 from jaxsgd.storage.requests import as_digest
+from jaxsgd.storage.table import GroupRuns, RunTable
 
 
-def new_ledger(plan: Plan) -> Ledger:
+def new_run_table(plan: Plan) -> RunTable:
     problem, halving = plan.problem, repr(plan.halving)
     table, _, bound, _ = problem.tree_flatten()[0]
     trees = {"the data": table, "the evaluation data": problem.eval_data, "bound values": bound}
@@ -31,8 +31,8 @@ def new_ledger(plan: Plan) -> Ledger:
     # Closed-over arrays are hashed now, so that the result does not keep them alive.
     arrays = {id(x): x for group in plan.groups for x in group.scope.arrays.values()}
     contents = {key: digest(array) for key, array in arrays.items()}
-    books = [
-        Book(
+    groups = [
+        GroupRuns(
             space=group.space,
             points=group.points,
             seed_count=len(plan.seeds),
@@ -45,7 +45,7 @@ def new_ledger(plan: Plan) -> Ledger:
         )
         for group in plan.groups
     ]
-    return Ledger(plan.seeds, books)
+    return RunTable(plan.seeds, groups)
 
 
 def _joined(common: Callable[[], dict[str, str]], own: dict[str, str]) -> dict[str, str]:

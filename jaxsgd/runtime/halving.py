@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jaxsgd.core.checks import as_count
-from jaxsgd.storage.ledger import Book
+from jaxsgd.storage.table import GroupRuns
 from jaxsgd.training.metrics import direction
 
 
@@ -39,30 +39,34 @@ class Halving:
         """The number of the record at which a rung is judged. Rung `rungs` is the end."""
         return int(np.searchsorted(records, records[-1] / self.factor ** (self.rungs - rung)))
 
-    def prune(self, books: list[Book], rung: int) -> None:
+    def prune(self, groups: list[GroupRuns], rung: int) -> None:
         """Mark the configurations that fall behind at a rung."""
-        for space in {book.space for book in books}:
-            own = [book for book in books if book.space == space]
-            costs = np.concatenate([self._costs(book, rung) for book in own])
+        for space in {group_runs.space for group_runs in groups}:
+            own = [group_runs for group_runs in groups if group_runs.space == space]
+            costs = np.concatenate([self._costs(group_runs, rung) for group_runs in own])
             count = math.ceil(len(costs) / self.factor ** (rung + 1))
             survives = np.zeros(len(costs), bool)
             survives[np.argsort(costs, kind="stable")[:count]] = True
             survives &= np.isfinite(costs)
-            cuts = np.cumsum([len(book.pruned) for book in own])[:-1]
-            for book, part in zip(own, np.split(survives, cuts), strict=True):
-                book.pruned |= ~(part | _has_stopped(book, self.record(book.records, rung)))
+            cuts = np.cumsum([len(group_runs.pruned) for group_runs in own])[:-1]
+            for group_runs, part in zip(own, np.split(survives, cuts), strict=True):
+                group_runs.pruned |= ~(
+                    part | _has_stopped(group_runs, self.record(group_runs.records, rung))
+                )
 
-    def _costs(self, book: Book, rung: int) -> np.ndarray:
-        record = self.record(book.records, rung)
-        values = book.metrics()[self.metric][:, :, record].astype(float)
-        blown_up = book.ends()["diverged"] & (book.reached == book.records[record])
-        out = book.pruned | (blown_up | ~np.isfinite(values)).any(axis=1)
+    def _costs(self, group_runs: GroupRuns, rung: int) -> np.ndarray:
+        record = self.record(group_runs.records, rung)
+        values = group_runs.metrics()[self.metric][:, :, record].astype(float)
+        blown_up = group_runs.ends()["diverged"] & (
+            group_runs.reached == group_runs.records[record]
+        )
+        out = group_runs.pruned | (blown_up | ~np.isfinite(values)).any(axis=1)
         means = np.where(out[:, None], 0, values).mean(axis=1)
         return np.where(out, np.inf, direction(self.metric, self.mode) * means)
 
 
-def _has_stopped(book: Book, record: int) -> np.ndarray:
+def _has_stopped(group_runs: GroupRuns, record: int) -> np.ndarray:
     """The configurations whose runs `stop` had all ended by a record and so are complete."""
-    if (stopped_at := book.ends()["stopped_at"]) is None:
-        return np.zeros_like(book.pruned)
-    return ((stopped_at >= 0) & (stopped_at <= book.records[record])).all(axis=1)
+    if (stopped_at := group_runs.ends()["stopped_at"]) is None:
+        return np.zeros_like(group_runs.pruned)
+    return ((stopped_at >= 0) & (stopped_at <= group_runs.records[record])).all(axis=1)

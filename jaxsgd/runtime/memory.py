@@ -4,7 +4,7 @@ import math
 
 from jaxsgd.core.memory import free_bytes, show_bytes
 from jaxsgd.runtime.program import Program
-from jaxsgd.storage.ledger import history_dtype
+from jaxsgd.storage.table import history_dtype
 
 _BOOKKEEPING = 16  # Bytes for each run, and for each hyperparameter of each configuration.
 

@@ -23,13 +23,13 @@ from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
-from jaxsgd.training.step import Carry, Trial
-from jaxsgd.training.timeline import EqualLegs, Legs, capacity, record_steps
+from jaxsgd.training.step import Carry, RunSpec
+from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity, record_steps
 
 _SEED = Layout.of(np.uint32(0))
 _FEED_ROWS = 2**15
 _RECORD_BYTES = 2**13  # For each run in a segment.
-_MAX_ROOM = 2**20
+_MAX_STEPS = 2**20
 _UNROLL = 10
 _UNROLL_FROM = (
     20_000  # Steps. Unrolling doubles the compile time, which a shorter run never repays.
@@ -56,12 +56,12 @@ class Program:
         constants: The names of the constants: the numbers of the scope, and then its arrays.
         initialize: Gives the model, from the `model_constants` alone. Groups can share it.
         begin: From the model to the carry.
-        advance: From the carry, the rows and the legs to the carry and the records.
+        advance: From the carry, the rows and the intervals to the carry and the records.
         finish: From the carry to the outcome.
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
         digests: For each of the user's functions, a digest of its trace and the closed-over arrays
             that it reads, so that a store can tell which has changed.
-        room: The most steps in a segment.
+        max_steps: The most steps in a segment.
         pace: The seconds that one step of a tile was last seen to take, by engine and tile.
     """
 
@@ -86,10 +86,10 @@ class Program:
         self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]
         self.carry_axes = self._carry_axes(begin, traces["optimizer"])
 
-        most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_ROOM
-        most_legs = max(1, _RECORD_BYTES // self.record.nbytes)
-        most = min(max(most, 16), most_legs * settings.record_every)
-        self.room, self.max_legs = capacity(recipe.steps, settings.record_every, most)
+        most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_STEPS
+        most_intervals = max(1, _RECORD_BYTES // self.record.nbytes)
+        most = min(max(most, 16), most_intervals * settings.record_every)
+        self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
         self.cost = self._cost(traces)
 
         model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
@@ -97,23 +97,25 @@ class Program:
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
         self.finish = self._stage(finish, [self.carry_axes], [BY_RUN])
         self.order = _share(self._order()) if settings.sampler else None
-        legs = Legs(np.int32(0), np.zeros(self.max_legs, np.int32), np.True_)
-        self.advance = self._advance(scope, legs)
-        self._equal: dict[EqualLegs, Stage] = {}
+        intervals = Intervals(np.int32(0), np.zeros(self.max_intervals, np.int32), np.True_)
+        self.advance = self._advance(scope, intervals)
+        self._equal: dict[EqualIntervals, Stage] = {}
 
-    def advance_by(self, legs: EqualLegs, scope: Scope) -> Stage:
-        """Like `advance`, for legs that are part of the program. `scope` is the current call's."""
-        if legs not in self._equal:
-            self._equal[legs] = self._advance(scope, legs)
-        return self._equal[legs]
+    def advance_by(self, intervals: EqualIntervals, scope: Scope) -> Stage:
+        """Like `advance`, with the intervals compiled in. `scope` is that of the current call."""
+        if intervals not in self._equal:
+            self._equal[intervals] = self._advance(scope, intervals)
+        return self._equal[intervals]
 
-    def _advance(self, scope: Scope, legs: Legs | EqualLegs) -> Stage:
+    def _advance(self, scope: Scope, intervals: Intervals | EqualIntervals) -> Stage:
         unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
-        segment = functools.partial(advance, unroll=unroll, turned=isinstance(legs, Legs))
+        segment = functools.partial(
+            advance, unroll=unroll, transposed=isinstance(intervals, Intervals)
+        )
         sampler = self.recipe.settings.sampler
-        rows = sampler and jax.ShapeDtypeStruct((self.room + 1, sampler.batch_size), np.int32)
+        rows = sampler and jax.ShapeDtypeStruct((self.max_steps + 1, sampler.batch_size), np.int32)
         return self._stage(
-            self._trace(scope, segment, self.carry, Layout.of(rows), Layout.of(legs))[0],
+            self._trace(scope, segment, self.carry, Layout.of(rows), Layout.of(intervals))[0],
             [self.carry_axes, BY_SEED, SHARED],
             [self.carry_axes, BY_RUN],
             once=False,
@@ -126,16 +128,18 @@ class Program:
         *arguments: Layout,
         constants: Sequence[str] | None = None,
     ) -> tuple[Traced, set[str]]:
-        """Trace `function(trial, *arguments)`, and say which constants it reads."""
+        """Trace `function(spec, *arguments)`, and say which constants it reads."""
         names = self.constants if constants is None else constants
         read: set[str] = set()
 
-        def with_trial(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
+        def with_spec(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
             with scope.supplying(given, read):
-                return function(Trial(problem, self._optimizer, self.recipe.settings, seed), *rest)
+                return function(
+                    RunSpec(problem, self._optimizer, self.recipe.settings, seed), *rest
+                )
 
         blanks = OrderedDict((name, scope.arrays.get(name, 0.0)) for name in names)
-        return trace(with_trial, _SEED, Layout.of(blanks), self.recipe.problem, *arguments), read
+        return trace(with_spec, _SEED, Layout.of(blanks), self.recipe.problem, *arguments), read
 
     def _stage(
         self, traced: Traced, inputs: list[Any], outputs: list[Any], *, once: bool = True
@@ -148,14 +152,14 @@ class Program:
         sampler = self.recipe.settings.sampler
         assert sampler is not None
         traced = trace(
-            lambda seed, cursor: (sampler.batches(seed, cursor, self.room + 1),),
+            lambda seed, cursor: (sampler.batches(seed, cursor, self.max_steps + 1),),
             _SEED,
             Layout.of(sampler.cursor(0)),
         )
         return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
 
-    def _outcome(self, trial: Trial, carry: Carry) -> tuple[dict[str, Any]]:
-        end = outcome(trial, carry)
+    def _outcome(self, spec: RunSpec, carry: Carry) -> tuple[dict[str, Any]]:
+        end = outcome(spec, carry)
         kept = {"diverged": end.diverged, "stopped_at": end.stopped_at}
         if self.recipe.keep_params:
             kept |= {"params": end.params, "state": end.state}
@@ -170,17 +174,17 @@ class Program:
         data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, rows)
         (batch,) = data[0].results
 
-        def loss(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
-            key = stream_key(trial.seed, Stream.LOSS, carry.step)
-            return step.gradient(trial, carry, batch, key)
+        def loss(spec: RunSpec, carry: Carry, batch: Any) -> tuple[Any, ...]:
+            key = stream_key(spec.seed, Stream.LOSS, carry.step)
+            return step.gradient(spec, carry, batch, key)
 
-        def optimizer(trial: Trial, carry: Carry, batch: Any, value: Any, grads: Any) -> Any:
-            key = stream_key(trial.seed, Stream.LOSS, carry.step)
-            updates, opt_state = step.update(trial, carry, value, grads, batch, key)
-            return carry._replace(opt_state=opt_state), updates, trial.optimizer.init(carry.params)
+        def optimizer(spec: RunSpec, carry: Carry, batch: Any, value: Any, grads: Any) -> Any:
+            key = stream_key(spec.seed, Stream.LOSS, carry.step)
+            updates, opt_state = step.update(spec, carry, value, grads, batch, key)
+            return carry._replace(opt_state=opt_state), updates, spec.optimizer.init(carry.params)
 
-        def measures(trial: Trial, carry: Carry, batch: Any) -> tuple[Any, ...]:
-            return record(trial, carry, batch)[1], eval_params(trial, carry)
+        def measures(spec: RunSpec, carry: Carry, batch: Any) -> tuple[Any, ...]:
+            return record(spec, carry, batch)[1], eval_params(spec, carry)
 
         gradient = self._trace(scope, loss, self.carry, batch)
         return {
@@ -222,7 +226,7 @@ class Program:
         batch_bytes = parts["data"].results[0].nbytes
         sampler = self.recipe.settings.sampler
         scratch = 4 * loss.elements / max(1, self._microbatches())
-        kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_legs * self.record.nbytes
+        kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes
         return Cost(
             work=loss._replace(products=products, elements=elements),
             steps=self.recipe.steps,
@@ -230,7 +234,7 @@ class Program:
             live_bytes=self.carry.nbytes + 4 * loss.largest,
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
             batch_bytes=batch_bytes if sampler else 0,
-            feed_bytes=4 * (self.room + 1) * sampler.batch_size if sampler else 0,
+            feed_bytes=4 * (self.max_steps + 1) * sampler.batch_size if sampler else 0,
         )
 
     def _microbatches(self) -> float:
@@ -238,8 +242,8 @@ class Program:
         return (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
 
 
-def _model(trial: Trial) -> tuple[Any]:
-    return (trial.problem.initialize(stream_key(trial.seed, Stream.INIT)),)
+def _model(spec: RunSpec) -> tuple[Any]:
+    return (spec.problem.initialize(stream_key(spec.seed, Stream.INIT)),)
 
 
 def _share(stage: Stage) -> Stage:

@@ -20,27 +20,29 @@ from jaxsgd.training.rollout import rollout
 from jaxsgd.training.run import OutOfData, Run
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
-from jaxsgd.training.step import Carry, Trial, begin
-from jaxsgd.training.timeline import EqualLegs, record_steps
+from jaxsgd.training.step import Carry, RunSpec, begin
+from jaxsgd.training.timeline import EqualIntervals, record_steps
 
 
-def _start(trial: Trial) -> Carry:
-    carry = begin(trial, *trial.problem.initialize(stream_key(trial.seed, Stream.INIT)))
-    sampler = trial.settings.sampler
-    if not trial.settings.has_loader:  # Trace the user's other functions, to fail before compiling.
+def _start(spec: RunSpec) -> Carry:
+    carry = begin(spec, *spec.problem.initialize(stream_key(spec.seed, Stream.INIT)))
+    sampler = spec.settings.sampler
+    if not spec.settings.has_loader:  # Trace the user's other functions, to fail before compiling.
         rows = sampler and jnp.zeros((1, sampler.batch_size), jnp.int32)
-        jax.eval_shape(lambda: advance(trial, carry, rows, EqualLegs(1, 1, True)))
+        jax.eval_shape(lambda: advance(spec, carry, rows, EqualIntervals(1, 1, True)))
     return carry
 
 
-def _segment(trial: Trial, carry: Carry, feed: Any, legs: Any, room: int) -> tuple[Carry, Record]:
-    if sampler := trial.settings.sampler:
-        feed = sampler.batches(trial.seed, feed, room + 1)
-    return advance(trial, carry, feed, legs)
+def _segment(
+    spec: RunSpec, carry: Carry, feed: Any, intervals: Any, max_steps: int
+) -> tuple[Carry, Record]:
+    if sampler := spec.settings.sampler:
+        feed = sampler.batches(spec.seed, feed, max_steps + 1)
+    return advance(spec, carry, feed, intervals)
 
 
-def _whole(trial: Trial, carry: Carry, start: int, stop: int) -> tuple[Carry, Record]:
-    return rollout(trial, carry, start, record_steps(start, stop, trial.settings.record_every))
+def _whole(spec: RunSpec, carry: Carry, start: int, stop: int) -> tuple[Carry, Record]:
+    return rollout(spec, carry, start, record_steps(start, stop, spec.settings.record_every))
 
 
 def train_one(
@@ -56,27 +58,27 @@ def train_one(
     records = record_steps(start, stop, settings.record_every)
 
     with Tracing() as tracing:
-        trial = Trial(
+        spec = RunSpec(
             with_handles(problem, tracing),
             Optimizer.of(optimizer, tracing),
             with_probe_handles(settings, tracing),
             seed,
         )
-        first, arrays = tracing.compile(_start, trial)
+        first, arrays = tracing.compile(_start, spec)
         carry = past.carry if past else first(arrays)
         traced = has_tracer((first.constants, arrays, carry))
 
         def segment(*args: Any) -> Any:
-            compiled, arrays = tracing.compile(_segment, trial, *args)
+            compiled, arrays = tracing.compile(_segment, spec, *args)
             if has_tracer((compiled.constants, arrays)):
                 raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
             return compiled(arrays)
 
         if traced and not loader:
-            carry, history = tracing.call(_whole, trial, carry, start, stop, differentiated=True)
+            carry, history = tracing.call(_whole, spec, carry, start, stop, differentiated=True)
         else:
             carry, history, records = drive(segment, settings, carry, start, records, loader)
-        end = tracing.call(outcome, trial, carry, loader and loader.last, differentiated=traced)
+        end = tracing.call(outcome, spec, carry, loader and loader.last, differentiated=traced)
 
     xp: Any = jnp if traced else np
     history = {"step": records, **history}

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxsgd.engines.interface import BY_RUN, Kernel, Stage, Tile
 from jaxsgd.runtime.planner import Group
-from jaxsgd.storage.ledger import Piece
+from jaxsgd.storage.table import Checkpoint
 from jaxsgd.training.records import settle
-from jaxsgd.training.timeline import EqualLegs, Segment, next_segment
+from jaxsgd.training.timeline import EqualIntervals, Segment, next_segment
 
 _SEGMENT_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 1.0
@@ -42,44 +42,47 @@ class Worker(NamedTuple):
     data: list[Any]
     halt: threading.Event
     report: Callable[[int], Any]
-    checkpoints: bool
+    has_store: bool
 
 
-def has_equal_legs(device: jax.Device) -> bool:
+def has_equal_intervals(device: jax.Device) -> bool:
     """An accelerator asks the host before each iteration of a loop of unknown length."""
     return device.platform != "cpu"
 
 
 def run_task(
-    task: Task, group: Group, all_seeds: np.ndarray, past: Piece | None, worker: Worker
-) -> Iterator[Piece]:
+    task: Task, group: Group, all_seeds: np.ndarray, past: Checkpoint | None, worker: Worker
+) -> Iterator[Checkpoint]:
     """Yield checkpoints on the way, if asked to, and then the runs at the end or the halt."""
     program, runs = group.program, _Runs(task, group, all_seeds, past, worker)
     count = len(task.configs) * len(task.seeds)
     records = program.records[program.records <= task.stop]
-    equal, key = has_equal_legs(worker.device), (group.engine.name, task.tile)
+    equal, key = has_equal_intervals(worker.device), (group.engine.name, task.tile)
     guess, saved_at = group.engine.pace(program.cost, task.tile), time.monotonic()
     while runs.step < task.stop and not (runs.step and worker.halt.is_set()):
         size = count * (program.carry.nbytes + runs.taken * program.record.nbytes)
         wait = max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_BYTES_PER_SECOND)
         if (
-            worker.checkpoints
+            worker.has_store
             and runs.step > max(task.start, 0)
             and time.monotonic() > saved_at + wait
         ):
-            yield runs.piece()
+            yield runs.checkpoint()
             saved_at = time.monotonic()
-        # Each length of equal legs is a compilation, so those keep to the guess.
+        # On an accelerator each new segment length compiles again, so keep the estimated length
+        # and do not adapt it to the measured time.
         pace = guess if equal else program.pace.get(key, guess)
-        most = min(max(int(_SEGMENT_SECONDS / pace), 1), program.room)
-        segment = next_segment(records, runs.step, runs.taken, most, program.max_legs, equal=equal)
+        most = min(max(int(_SEGMENT_SECONDS / pace), 1), program.max_steps)
+        segment = next_segment(
+            records, runs.step, runs.taken, most, program.max_intervals, equal=equal
+        )
         seconds = runs.advance(segment)
         if segment.stop > segment.start:
             program.pace[key] = max(seconds / (segment.stop - segment.start), pace / 16)
             if runs.have_stopped():
                 runs.step, runs.taken = task.stop, len(records)
         worker.report((runs.step - segment.start) * count)
-    yield runs.piece()
+    yield runs.checkpoint()
 
 
 class _Runs:
@@ -89,7 +92,12 @@ class _Runs:
     """
 
     def __init__(
-        self, task: Task, group: Group, all_seeds: np.ndarray, past: Piece | None, worker: Worker
+        self,
+        task: Task,
+        group: Group,
+        all_seeds: np.ndarray,
+        past: Checkpoint | None,
+        worker: Worker,
     ) -> None:
         program, kernel = group.program, worker.kernel
         self._task, self._program, self._scope, self._kernel = task, program, group.scope, kernel
@@ -120,8 +128,12 @@ class _Runs:
 
     def advance(self, segment: Segment) -> float:
         """Run a segment, and return the seconds that it took, apart from compiling."""
-        program, legs = self._program, segment.legs
-        stage = program.advance_by(legs, self._scope) if isinstance(legs, EqualLegs) else None
+        program, intervals = self._program, segment.intervals
+        stage = (
+            program.advance_by(intervals, self._scope)
+            if isinstance(intervals, EqualIntervals)
+            else None
+        )
         advance = self._kernel(stage or program.advance)
         order, sampler = (
             program.order and self._kernel(program.order),
@@ -129,7 +141,7 @@ class _Runs:
         )
         began = time.monotonic()
         rows = order(self._seeds, sampler.cursor(self.step)) if order and sampler else ()
-        results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(legs))
+        results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(intervals))
         self._carry, values = results[: len(self._carry)], results[len(self._carry) :]
         self._history.append([self._to_host(x)[:, : len(segment.records)] for x in values])
         self.step, self.taken = segment.stop, segment.records.stop
@@ -141,7 +153,7 @@ class _Runs:
         carry = self._program.carry.structure.unflatten(self._carry)
         return bool(np.asarray(carry.plateau.stopped_at).min() >= 0)
 
-    def piece(self) -> Piece:
+    def checkpoint(self) -> Checkpoint:
         program, (configs, seeds) = self._program, self._task.runs()
         outcome = list(map(self._to_host, self._kernel(program.finish)(*self._given, *self._carry)))
         end = program.outcome.structure.unflatten(outcome)
@@ -157,7 +169,7 @@ class _Runs:
                 self._to_host(x) if axes == BY_RUN else np.broadcast_to(x, (len(seeds), *x.shape))
                 for x, axes in zip(jax.tree.leaves(carry), program.carry_axes, strict=True)
             ]
-        return Piece(self.step, configs, seeds, jax.tree.leaves(values), outcome, parked)
+        return Checkpoint(self.step, configs, seeds, jax.tree.leaves(values), outcome, parked)
 
     def _to_host(self, array: Any) -> np.ndarray:
         own = np.asarray(array)[: len(self._task.seeds), : len(self._task.configs)]

@@ -1,4 +1,4 @@
-"""A piece as named arrays that NumPy can save without pickle."""
+"""A checkpoint as named arrays that NumPy can save without pickle."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.storage.layout import Layout, Leaf
-from jaxsgd.storage.ledger import Book, Piece, history_dtype
+from jaxsgd.storage.table import Checkpoint, GroupRuns, history_dtype
 
 
-def pack(book: Book, piece: Piece) -> dict[str, Any]:
-    arrays: dict[str, Any] = {"step": piece.step}
-    for part, layout in _layouts(book).items():
-        for leaf, array in zip(layout.leaves, getattr(piece, part), strict=False):
+def pack(group_runs: GroupRuns, checkpoint: Checkpoint) -> dict[str, Any]:
+    arrays: dict[str, Any] = {"step": checkpoint.step}
+    for part, layout in _layouts(group_runs).items():
+        for leaf, array in zip(layout.leaves, getattr(checkpoint, part), strict=False):
             array = array.astype(_dtype(part, leaf), copy=False)
             # The format knows only NumPy's own dtypes, so bfloat16 and its kin go as their bits.
             foreign = not issubclass(array.dtype.type, np.number | np.bool_)
@@ -22,24 +22,24 @@ def pack(book: Book, piece: Piece) -> dict[str, Any]:
 
 
 def unpack(
-    book: Book,
+    group_runs: GroupRuns,
     arrays: Mapping[str, np.ndarray],
     configs: np.ndarray,
     seeds: np.ndarray,
     rows: np.ndarray | slice = slice(None),
-) -> Piece:
+) -> Checkpoint:
     """The inverse of `pack`, for the `rows` that go to `configs` and `seeds`."""
     parts = {
         part: [arrays[part + x.name].view(_dtype(part, x))[rows] for x in layout.leaves]
         if part != "carry" or "carry.step" in arrays
         else []
-        for part, layout in _layouts(book).items()
+        for part, layout in _layouts(group_runs).items()
     }
-    return Piece(int(arrays["step"]), configs, seeds, **parts)
+    return Checkpoint(int(arrays["step"]), configs, seeds, **parts)
 
 
-def _layouts(book: Book) -> dict[str, Layout]:
-    return {"history": book.record, "outcome": book.outcome, "carry": book.carry}
+def _layouts(group_runs: GroupRuns) -> dict[str, Layout]:
+    return {"history": group_runs.record, "outcome": group_runs.outcome, "carry": group_runs.carry}
 
 
 def _dtype(part: str, leaf: Leaf) -> np.dtype:

@@ -14,7 +14,7 @@ from jaxsgd.core.fingerprint import digest, label
 from jaxsgd.spaces import Points
 from jaxsgd.storage.files import MANIFEST, StoreError, new_name, reading, write_arrays, writing
 from jaxsgd.storage.layout import Layout, Leaf
-from jaxsgd.storage.ledger import Book, Ledger
+from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.training.timeline import record_steps
 
 FORMAT = 1
@@ -36,44 +36,44 @@ class Index(NamedTuple):
     tiles: dict[str, list[int]]
 
 
-def index_of(ledger: Ledger) -> Index:
-    """Describe a ledger. A group's key says which space and static values it is for."""
+def index_of(run_table: RunTable) -> Index:
+    """Describe a table. A group's key says which space and static values it is for."""
     entries = {}
     seen: collections.Counter[str] = collections.Counter()
-    for book in ledger.books:
-        static = {name: _to_json(value) for name, value in book.points.static.items()}
-        names = sorted(book.points.floats)
-        identity = json.dumps([book.space, static, names], sort_keys=True)
+    for group_runs in run_table.groups:
+        static = {name: _to_json(value) for name, value in group_runs.points.static.items()}
+        names = sorted(group_runs.points.floats)
+        identity = json.dumps([group_runs.space, static, names], sort_keys=True)
         seen[identity] += 1  # Two lambdas have one label.
         about = {
-            "space": book.space,
+            "space": group_runs.space,
             "static": static,
             "floats": names,
-            "batch_size": book.batch_size,
-            "steps": book.steps,
-            "record_every": int(book.records[1]),
-            "fingerprint": book.fingerprint(),
-            "record": _skeleton(book.record.structure, book.record.leaves),
-            "outcome": _skeleton(book.outcome.structure, book.outcome.leaves),
+            "batch_size": group_runs.batch_size,
+            "steps": group_runs.steps,
+            "record_every": int(group_runs.records[1]),
+            "fingerprint": group_runs.fingerprint(),
+            "record": _skeleton(group_runs.record.structure, group_runs.record.leaves),
+            "outcome": _skeleton(group_runs.outcome.structure, group_runs.outcome.leaves),
         }
-        entry = Entry(about, book.points.indices, float_rows(book), book.pruned)
+        entry = Entry(about, group_runs.points.indices, float_rows(group_runs), group_runs.pruned)
         entries[digest(identity, seen[identity])[:12]] = entry
-    return Index(ledger.seeds, entries, {})
+    return Index(run_table.seeds, entries, {})
 
 
-def float_rows(book: Book) -> np.ndarray:
+def float_rows(group_runs: GroupRuns) -> np.ndarray:
     """The floats of each configuration, in the order of their names."""
-    columns = [values for _, values in sorted(book.points.floats.items())]
-    return np.array(columns, float).reshape(len(columns), len(book.pruned)).T
+    columns = [values for _, values in sorted(group_runs.points.floats.items())]
+    return np.array(columns, float).reshape(len(columns), len(group_runs.pruned)).T
 
 
-def ledger_of(index: Index) -> Ledger:
-    """An empty ledger for all that an index lists."""
-    books = []
+def run_table_of(index: Index) -> RunTable:
+    """An empty table for all that an index lists."""
+    groups = []
     for about, order, floats, pruned in index.entries.values():
         static = {name: _from_json(value) for name, value in about["static"].items()}
         columns = dict(zip(about["floats"], floats.T, strict=True))
-        book = Book(
+        group_runs = GroupRuns(
             space=about["space"],
             points=Points(order, static, columns),
             seed_count=len(index.seeds),
@@ -84,9 +84,9 @@ def ledger_of(index: Index) -> Ledger:
             carry=Layout.of(None),
             fingerprint=about["fingerprint"].copy,
         )
-        book.pruned = pruned
-        books.append(book)
-    return Ledger(index.seeds, books)
+        group_runs.pruned = pruned
+        groups.append(group_runs)
+    return RunTable(index.seeds, groups)
 
 
 def write_index(folder: pathlib.Path, index: Index) -> None:

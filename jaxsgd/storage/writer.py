@@ -1,4 +1,4 @@
-"""Open a store for a sweep, refuse it if it is stale, and write pieces as they come."""
+"""Open a store for a sweep, refuse it if it is stale, and write checkpoints as they come."""
 
 import collections
 import contextlib
@@ -17,9 +17,9 @@ from jaxsgd.storage import files
 from jaxsgd.storage.arrays import pack
 from jaxsgd.storage.files import StoreError
 from jaxsgd.storage.index import Index, index_of, read_index, read_manifest, write_index
-from jaxsgd.storage.ledger import Book, Ledger, Piece
 from jaxsgd.storage.reader import read_runs
 from jaxsgd.storage.requests import merge, require_fresh
+from jaxsgd.storage.table import Checkpoint, GroupRuns, RunTable
 
 _FLUSH_SECONDS = 0.5
 _WRITING_SHARE = 0.02  # Of the time. A slower disk is written to less often.
@@ -27,8 +27,8 @@ _FLUSH_BYTES = 2**26
 
 
 @contextlib.contextmanager
-def open_store(folder: pathlib.Path, ledger: Ledger) -> Iterator["Writer"]:
-    """Lock a store, fill `ledger` with what it holds, and yield a writer for the rest."""
+def open_store(folder: pathlib.Path, run_table: RunTable) -> Iterator["Writer"]:
+    """Lock a store, fill `run_table` with what it holds, and yield a writer for the rest."""
     _require_own(folder)
     with contextlib.ExitStack() as stack:
         try:
@@ -42,42 +42,44 @@ def open_store(folder: pathlib.Path, ledger: Ledger) -> Iterator["Writer"]:
             ) from None
         except OSError as error:
             raise StoreError(f"cannot write to the store {folder}: {error.strerror}.") from error
-        writer = Writer(folder, ledger)
+        writer = Writer(folder, run_table)
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("every process has read the store")
         writer.tidy()
         yield writer
 
 
-def save(folder: pathlib.Path, ledger: Ledger) -> None:
-    """Write a ledger to a new store."""
+def save(folder: pathlib.Path, run_table: RunTable) -> None:
+    """Write a table to a new store."""
     if (folder / files.MANIFEST).exists():
         raise StoreError(f"{folder} already holds a store. Give a new or an empty folder.")
-    with open_store(folder, ledger) as writer:
+    with open_store(folder, run_table) as writer:
         writer.write_index()
-        for book in ledger.books:
-            for piece in book.pieces(np.ones(book.reached.shape, bool)):
-                writer.add(book, piece)
+        for group_runs in run_table.groups:
+            for checkpoint in group_runs.checkpoints(np.ones(group_runs.reached.shape, bool)):
+                writer.add(group_runs, checkpoint)
         writer.flush()
 
 
 class Writer:
-    """Gathers pieces and writes them a file at a time. Its caller keeps threads apart."""
+    """Gathers checkpoints and writes them a file at a time. Its caller keeps threads apart."""
 
-    def __init__(self, folder: pathlib.Path, ledger: Ledger) -> None:
-        self._folder, self._ledger, self._request = folder, ledger, index_of(ledger)
-        self._keys = dict(zip(ledger.books, self._request.entries, strict=True))
-        self._stored = Index(ledger.seeds, {}, {})
+    def __init__(self, folder: pathlib.Path, run_table: RunTable) -> None:
+        self._folder, self._run_table, self._request = folder, run_table, index_of(run_table)
+        self._keys = dict(zip(run_table.groups, self._request.entries, strict=True))
+        self._stored = Index(run_table.seeds, {}, {})
         if (folder / files.MANIFEST).exists():
             try:
                 self._stored = read_index(folder)
             except FileNotFoundError as error:
                 raise StoreError(f"{error.filename} is missing. Restore it from a copy.") from error
             require_fresh(folder, self._stored, self._request)
-        self._checkpoints = read_runs(folder, self._request, ledger)
+        self._checkpoint_files = read_runs(folder, self._request, run_table)
         self._written = _state(self._stored)
-        self._name = digest(ledger.seeds, [(k, e.floats) for k, e in self._request.entries.items()])
-        self._waiting: dict[tuple[Book, int], list[Piece]] = collections.defaultdict(list)
+        self._name = digest(
+            run_table.seeds, [(k, e.floats) for k, e in self._request.entries.items()]
+        )
+        self._waiting: dict[tuple[GroupRuns, int], list[Checkpoint]] = collections.defaultdict(list)
         self._waiting_bytes, self._due = 0, time.monotonic() + _FLUSH_SECONDS
 
     def tidy(self) -> None:
@@ -100,9 +102,11 @@ class Writer:
             write_index(self._folder, index)
             self._written = state
 
-    def add(self, book: Book, piece: Piece) -> None:
-        self._waiting[book, piece.step].append(piece)
-        self._waiting_bytes += sum(x.nbytes for x in (*piece.history, *piece.outcome, *piece.carry))
+    def add(self, group_runs: GroupRuns, checkpoint: Checkpoint) -> None:
+        self._waiting[group_runs, checkpoint.step].append(checkpoint)
+        self._waiting_bytes += sum(
+            x.nbytes for x in (*checkpoint.history, *checkpoint.outcome, *checkpoint.carry)
+        )
         self.flush_if_due()
 
     def flush_if_due(self) -> None:
@@ -111,30 +115,33 @@ class Writer:
 
     def flush(self) -> None:
         began = time.monotonic()
-        for (book, step), pieces in list(self._waiting.items()):
-            joined = jax.tree.map(_concatenate, *(piece[1:] for piece in pieces))
-            self._write(book, Piece(step, *joined))
-            del self._waiting[book, step]
+        for (group_runs, step), checkpoints in list(self._waiting.items()):
+            joined = jax.tree.map(_concatenate, *(checkpoint[1:] for checkpoint in checkpoints))
+            self._write(group_runs, Checkpoint(step, *joined))
+            del self._waiting[group_runs, step]
         self._waiting_bytes = 0
-        for path, (book, piece) in list(self._checkpoints.items()):
-            if book.reached[piece.configs, piece.seeds].min() > piece.step:
+        for path, (group_runs, checkpoint) in list(self._checkpoint_files.items()):
+            if group_runs.reached[checkpoint.configs, checkpoint.seeds].min() > checkpoint.step:
                 path.unlink(missing_ok=True)
-                del self._checkpoints[path]
+                del self._checkpoint_files[path]
         now = time.monotonic()
         self._due = now + max(_FLUSH_SECONDS, (now - began) / _WRITING_SHARE)
 
-    def _write(self, book: Book, piece: Piece) -> None:
-        key, kind = self._keys[book], "runs" if piece.step == book.steps else "checkpoint"
-        present = np.bincount(piece.configs, minlength=len(book.pruned)) > 0
+    def _write(self, group_runs: GroupRuns, checkpoint: Checkpoint) -> None:
+        key, kind = (
+            self._keys[group_runs],
+            "runs" if checkpoint.step == group_runs.steps else "checkpoint",
+        )
+        present = np.bincount(checkpoint.configs, minlength=len(group_runs.pruned)) > 0
         names = {
             "floats": self._request.entries[key].floats[present],
-            "points": (present.cumsum(dtype=np.int32) - 1)[piece.configs],
-            "seeds": self._ledger.seeds.astype(np.uint32)[piece.seeds],
+            "points": (present.cumsum(dtype=np.int32) - 1)[checkpoint.configs],
+            "seeds": self._run_table.seeds.astype(np.uint32)[checkpoint.seeds],
         }
         path = self._folder / files.new_name(kind, key)
-        files.write_arrays(path, names | pack(book, piece))
+        files.write_arrays(path, names | pack(group_runs, checkpoint))
         if kind == "checkpoint":
-            self._checkpoints[path] = book, Piece(*piece[:3], [], [], [])
+            self._checkpoint_files[path] = group_runs, Checkpoint(*checkpoint[:3], [], [], [])
 
 
 def _concatenate(*arrays: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry
 from jaxsgd.training.timeline import capacity, next_segment
 
-_MAX_LEGS = 4096
-_LEGS_BETWEEN_STOP_CHECKS = 4
+_MAX_INTERVALS = 4096
+_INTERVALS_BETWEEN_STOP_CHECKS = 4
 
 
 def drive(
@@ -31,23 +31,23 @@ def drive(
     """
     sampler, every = settings.sampler, settings.record_every
     most = MAX_BATCHES if loader else FEED_ROWS // (sampler.batch_size if sampler else 1)
-    most = min(most, every * (_LEGS_BETWEEN_STOP_CHECKS if settings.stop else _MAX_LEGS))
-    room, max_legs = capacity(int(records[-1]) - step, every, max(most, 1))
+    most = min(most, every * (_INTERVALS_BETWEEN_STOP_CHECKS if settings.stop else _MAX_INTERVALS))
+    max_steps, max_intervals = capacity(int(records[-1]) - step, every, max(most, 1))
     equal = not loader and jax.default_backend() != "cpu"
     parts: list[tuple[dict[str, Any], int]] = []
-    taken, count = 0, room
+    taken, count = 0, max_steps
     while taken < len(records):
         feed = sampler and sampler.cursor(step)
         if loader:
             left = int(records[-1]) - step
-            feed, count, ran_out = loader.peek(min(room, left), more_needed=room < left)
+            feed, count, ran_out = loader.peek(min(max_steps, left), more_needed=max_steps < left)
             if ran_out:
                 records = np.append(records[records < step + count], np.int32(step + count))
-        part = next_segment(records, step, taken, count, max_legs, equal=equal)
+        part = next_segment(records, step, taken, count, max_intervals, equal=equal)
         if loader:
             loader.drop(part.stop - step)
         previous = carry
-        carry, values = segment(carry, feed, part.legs, room)
+        carry, values = segment(carry, feed, part.intervals, max_steps)
         parts.append((values, len(part.records)))
         step, taken = part.stop, part.records.stop
         jax.block_until_ready(previous.step)  # Stay one segment ahead, so that Ctrl-C is prompt.

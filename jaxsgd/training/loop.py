@@ -11,53 +11,53 @@ from jax import lax
 
 from jaxsgd.core.trees import PyTree, select
 from jaxsgd.training.records import Record, record
-from jaxsgd.training.step import Carry, Trial, fetch, step
-from jaxsgd.training.timeline import EqualLegs, Legs
+from jaxsgd.training.step import Carry, RunSpec, fetch, step
+from jaxsgd.training.timeline import EqualIntervals, Intervals
 
-_TURNED_SIZE = 2**14  # A model with a larger matrix runs one configuration at a time.
+_TRANSPOSED_SIZE = 2**14  # A model with a larger matrix runs one configuration at a time.
 
 
 def advance(
-    trial: Trial,
+    spec: RunSpec,
     carry: Carry,
     feed: PyTree,
-    legs: Legs | EqualLegs,
+    intervals: Intervals | EqualIntervals,
     *,
     unroll: int = 1,
     remat: bool = False,
-    turned: bool = False,
+    transposed: bool = False,
 ) -> tuple[Carry, Record]:
-    """Run one segment, and return its records stacked by leg.
+    """Run one segment, and return its records stacked by interval.
 
     Args:
         feed: For each step of the segment, its rows or a loader's batch; or `None`.
-        unroll: The steps in one iteration of a loop of `EqualLegs`. Their batches are gathered
+        unroll: The steps in one iteration of a loop of `EqualIntervals`. Their batches are gathered
             together, ahead of them.
         remat: Recompute each step in reverse mode, instead of keeping its intermediates.
-        turned: Carry small, tall matrices transposed. Under `vmap`, XLA makes their gradients
+        transposed: Carry small, tall matrices transposed. Under `vmap`, XLA makes their gradients
             that way, and it vectorizes an update along the last axis only.
     """
     start, template = carry.step, (carry.params, carry.opt_state)
 
-    def turn(carry: Carry) -> Carry:
-        if not turned:
+    def transpose(carry: Carry) -> Carry:
+        if not transposed:
             return carry
-        params, opt_state = jax.tree.map(_turn, (carry.params, carry.opt_state), template)
+        params, opt_state = jax.tree.map(_transpose, (carry.params, carry.opt_state), template)
         return carry._replace(params=params, opt_state=opt_state)
 
     def batch_at(at: jax.Array) -> PyTree:
         pick = functools.partial(lax.dynamic_index_in_dim, index=at - start, keepdims=False)
-        return fetch(trial, at, jax.tree.map(lambda x: pick(x, allow_negative_indices=False), feed))
+        return fetch(spec, at, jax.tree.map(lambda x: pick(x, allow_negative_indices=False), feed))
 
     def one_step(carry: Carry) -> Carry:
-        return turn(step(trial, turn(carry), batch_at(carry.step))[0])
+        return transpose(step(spec, transpose(carry), batch_at(carry.step))[0])
 
     def several_steps(carry: Carry) -> Carry:
         batches = lax.optimization_barrier(jax.vmap(batch_at)(carry.step + lax.iota("i4", unroll)))
         carry, _ = lax.scan(
-            lambda c, b: (step(trial, c, b)[0], None), turn(carry), batches, unroll=True
+            lambda c, b: (step(spec, c, b)[0], None), transpose(carry), batches, unroll=True
         )
-        return turn(carry)
+        return transpose(carry)
 
     def walk(carry: Carry, length: Any) -> Carry:
         if unroll > 1 and feed is not None and isinstance(length, int):
@@ -67,18 +67,18 @@ def advance(
 
     @functools.partial(jax.jit, inline=True)  # So that `blank` costs no second trace.
     def measure(carry: Carry) -> tuple[Carry, Record]:
-        needs_batch = trial.settings.probes or trial.settings.has_loader
+        needs_batch = spec.settings.probes or spec.settings.has_loader
         batch = batch_at(carry.step) if needs_batch else None
-        after, values = record(trial, turn(carry), batch)
-        return carry._replace(tally=after.tally, best=after.best, plateau=after.plateau), values
+        after, values = record(spec, transpose(carry), batch)
+        return carry._replace(losses=after.losses, best=after.best, plateau=after.plateau), values
 
-    carry = turn(carry)
+    carry = transpose(carry)
     blank = jax.eval_shape(measure, carry)[1]
 
     def skip(carry: Carry) -> tuple[Carry, Record]:
         return carry, optax.tree.zeros_like(blank)
 
-    def leg(before: Carry, length: Any, recorded: Any) -> tuple[Carry, Record]:
+    def interval(before: Carry, length: Any, recorded: Any) -> tuple[Carry, Record]:
         carry = walk(before, length)
         if isinstance(recorded, bool):
             carry, values = measure(carry) if recorded else skip(carry)
@@ -89,27 +89,29 @@ def advance(
             carry = still._replace(step=carry.step, guard=carry.guard)
         return carry, values
 
-    if isinstance(legs, EqualLegs):
+    if isinstance(intervals, EqualIntervals):
         carry, stacked = lax.scan(
-            lambda c, _: leg(c, legs.length, legs.recorded), carry, length=legs.count
+            lambda c, _: interval(c, intervals.length, intervals.recorded),
+            carry,
+            length=intervals.count,
         )
-        return turn(carry), stacked
+        return transpose(carry), stacked
 
-    def next_leg(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:
-        recorded = trial.settings.record_every == 1 or legs.recorded
-        length = lax.dynamic_index_in_dim(legs.lengths, index, keepdims=False)
-        carry, values = leg(state[0], length, recorded)
+    def next_interval(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:
+        recorded = spec.settings.record_every == 1 or intervals.recorded
+        length = lax.dynamic_index_in_dim(intervals.lengths, index, keepdims=False)
+        carry, values = interval(state[0], length, recorded)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return carry, jax.tree.map(put, state[1], values)
 
-    stacked = jax.tree.map(lambda x: jnp.zeros((len(legs.lengths), *x.shape), x.dtype), blank)
-    carry, stacked = lax.fori_loop(jnp.int32(0), legs.count, next_leg, (carry, stacked))
-    return turn(carry), stacked
+    stacked = jax.tree.map(lambda x: jnp.zeros((len(intervals.lengths), *x.shape), x.dtype), blank)
+    carry, stacked = lax.fori_loop(jnp.int32(0), intervals.count, next_interval, (carry, stacked))
+    return transpose(carry), stacked
 
 
-def _turn(leaf: jax.Array, upright: jax.Array) -> jax.Array:
+def _transpose(leaf: jax.Array, upright: jax.Array) -> jax.Array:
     is_tall = upright.ndim == 2 and upright.shape[0] >= upright.shape[1]
-    return leaf.T if is_tall and upright.size <= _TURNED_SIZE else leaf
+    return leaf.T if is_tall and upright.size <= _TRANSPOSED_SIZE else leaf
 
 
 def _repeat(body: Callable[[Carry], Carry], carry: Carry, count: Any, unroll: int = 1) -> Carry:

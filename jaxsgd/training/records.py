@@ -21,8 +21,8 @@ from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import (
     Carry,
+    RunSpec,
     Snapshot,
-    Trial,
     gradient,
     over_sample,
     sample_loss,
@@ -82,14 +82,14 @@ def with_probe_handles(settings: Settings, tracing: Tracing) -> Settings:
     return dataclasses.replace(settings, probes=tuple(probes))
 
 
-def outcome(trial: Trial, carry: Carry, batch: PyTree = None) -> Outcome:
+def outcome(spec: RunSpec, carry: Carry, batch: PyTree = None) -> Outcome:
     """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
-    loss = sample_loss(trial, carry, carry.params, batch)
+    loss = sample_loss(spec, carry, carry.params, batch)
     diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss)
     if carry.loss_scale is not None or find_states(carry.opt_state, optax.ApplyIfFiniteState):
-        diverged |= _is_stuck(trial, carry, batch)
+        diverged |= _is_stuck(spec, carry, batch)
     return Outcome(
-        params=eval_params(trial, carry),
+        params=eval_params(spec, carry),
         state=carry.state,
         best=carry.best,
         diverged=diverged,
@@ -97,25 +97,25 @@ def outcome(trial: Trial, carry: Carry, batch: PyTree = None) -> Outcome:
     )
 
 
-def record(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
+def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
     """Measure the run, and let the monitors see the result. `batch` is the next step's."""
-    settings, params = trial.settings, eval_params(trial, carry)
+    settings, params = spec.settings, eval_params(spec, carry)
     # At step 0 there is no loss yet. `settle` puts the first batch's there.
-    loss, tally = carry.tally.close(carry.step, settings)
+    loss, losses = carry.losses.close(carry.step, settings)
     values = {"train_loss": loss}
-    for name, rows in trial.problem.eval_data.items():
-        metrics = _evaluate(trial, params, carry.state, name, rows)
+    for name, rows in spec.problem.eval_data.items():
+        metrics = _evaluate(spec, params, carry.state, name, rows)
         _add(values, {f"{name}_{metric}": value for metric, value in metrics.items()})
     if settings.probes:
-        _, snapshot = step(trial, carry, batch)
+        _, snapshot = step(spec, carry, batch)
         for probe in settings.probes:
             _add(values, probe(snapshot) if isinstance(probe, Probe) else _probe(probe, snapshot))
 
     def watched(metric: str) -> jax.Array:
         """The metric, or NaN for a broken model, whose accuracy can look fine."""
         require_metric(metric, [name for name, value in values.items() if not value.shape])
-        losses = [values.get(f"{name}_loss", 0) for name in trial.problem.eval_data]
-        sound = is_sound(params, carry.state) & ~jnp.isnan(jnp.asarray(losses, loss.dtype)).any()
+        held_out = [values.get(f"{name}_loss", 0) for name in spec.problem.eval_data]
+        sound = is_sound(params, carry.state) & ~jnp.isnan(jnp.asarray(held_out, loss.dtype)).any()
         return jnp.where(sound, values[metric].astype(loss.dtype), jnp.nan)
 
     best, plateau = carry.best, carry.plateau
@@ -123,14 +123,14 @@ def record(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
         metric, sign = settings.keep_best
         value = watched(metric)
         if metric == "train_loss":  # That is a mean over earlier parameters, not these.
-            value = _current_loss(trial, carry, params, batch).astype(loss.dtype)
+            value = _current_loss(spec, carry, params, batch).astype(loss.dtype)
             value = jnp.where(is_sound(params, carry.state), value, jnp.nan)
         best = best.observe(Best(params, carry.state, carry.step, value), sign)
     if plateau is not None and settings.stop:
         known = settings.stop.metric != "train_loss" or carry.step > 0
         seen = plateau.observe(settings.stop, watched(settings.stop.metric), carry.step)
         plateau = select(known, seen, plateau)
-    return carry._replace(tally=tally, best=best, plateau=plateau), values
+    return carry._replace(losses=losses, best=best, plateau=plateau), values
 
 
 def settle(
@@ -158,37 +158,37 @@ def settle(
     }
 
 
-def eval_params(trial: Trial, carry: Carry) -> PyTree:
+def eval_params(spec: RunSpec, carry: Carry) -> PyTree:
     """The parameters that are evaluated and returned."""
-    return carry.dtypes.restore(trial.optimizer.eval_params(carry.opt_state, carry.params))
+    return carry.dtypes.restore(spec.optimizer.eval_params(carry.opt_state, carry.params))
 
 
-def _evaluate(trial: Trial, params: PyTree, state: PyTree, name: str, rows: PyTree) -> Record:
-    key = stream_key(trial.seed, Stream.EVALUATION)
+def _evaluate(spec: RunSpec, params: PyTree, state: PyTree, name: str, rows: PyTree) -> Record:
+    key = stream_key(spec.seed, Stream.EVALUATION)
     return in_chunks(
-        lambda rows: trial.problem.metrics(params, state, rows, key),
+        lambda rows: spec.problem.metrics(params, state, rows, key),
         rows,
-        trial.settings.eval_batch_size,
+        spec.settings.eval_batch_size,
         name=f"the evaluation of {name!r}",
     )
 
 
-def _current_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree) -> jax.Array:
-    if trial.problem.rows:
-        return table_loss(trial, carry, params)
-    return sample_loss(trial, carry, params, batch)
+def _current_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree) -> jax.Array:
+    if spec.problem.rows:
+        return table_loss(spec, carry, params)
+    return sample_loss(spec, carry, params, batch)
 
 
-def _is_stuck(trial: Trial, carry: Carry, batch: PyTree) -> jax.Array:
+def _is_stuck(spec: RunSpec, carry: Carry, batch: PyTree) -> jax.Array:
     """Whether a run that skips steps with no finite gradient would skip every one from here."""
     carry = jax.lax.stop_gradient(carry)
     if carry.loss_scale is not None:
         carry = carry._replace(loss_scale=LossScale(np.float32(LOWEST_SCALE)))
 
     def can_step(batch: PyTree, key: jax.Array) -> jax.Array:
-        return all_finite(gradient(trial, carry, batch, key)[1])
+        return all_finite(gradient(spec, carry, batch, key)[1])
 
-    return ~over_sample(trial, carry, batch, can_step).any()
+    return ~over_sample(spec, carry, batch, can_step).any()
 
 
 def _hashable(option: Any) -> Any:

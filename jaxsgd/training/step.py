@@ -25,7 +25,7 @@ _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 128
 _PLAIN_SUM = 1024  # Float32 adds this many losses accurately with no compensation.
 
 
-class Trial(NamedTuple):
+class RunSpec(NamedTuple):
     """What stays fixed during a run."""
 
     problem: Problem
@@ -34,7 +34,7 @@ class Trial(NamedTuple):
     seed: Any
 
 
-class Tally(NamedTuple):
+class LossAccumulator(NamedTuple):
     """The batch losses since the record at step `since`.
 
     Attributes:
@@ -49,21 +49,21 @@ class Tally(NamedTuple):
     rows: Any
     before: tuple[Any, Any]
 
-    def add(self, loss: jax.Array, batch: PyTree, *, compensated: bool) -> "Tally":
-        tally = self
+    def add(self, loss: jax.Array, batch: PyTree, *, compensated: bool) -> "LossAccumulator":
+        losses = self
         if self.rows is not None:
-            tally, loss = (
+            losses, loss = (
                 self._replace(rows=self.rows + count_rows(batch)),
                 loss * count_rows(batch),
             )
         if not compensated:
-            return tally._replace(total=self.total + loss)
+            return losses._replace(total=self.total + loss)
         term = loss - self.error  # Kahan summation.
         total = self.total + term
-        return tally._replace(total=total, error=(total - self.total) - term)
+        return losses._replace(total=total, error=(total - self.total) - term)
 
-    def close(self, step: jax.Array, settings: Settings) -> tuple[jax.Array, "Tally"]:
-        """The mean loss at a record, and the tally that goes on from there."""
+    def close(self, step: jax.Array, settings: Settings) -> tuple[jax.Array, "LossAccumulator"]:
+        """The mean loss at a record, and the accumulator that goes on from there."""
         steps, zero = step - self.since, jnp.zeros_like(self.total)
         weight = steps.astype(zero.dtype) if self.rows is None else self.rows
         total, count = (
@@ -71,19 +71,19 @@ class Tally(NamedTuple):
             for now, before in zip((self.total, weight), self.before, strict=True)
         )
         rows = None if self.rows is None else zero
-        fresh = Tally(zero, zero, step, rows, (self.total, weight))
+        fresh = LossAccumulator(zero, zero, step, rows, (self.total, weight))
         # A run that ends between two records may be resumed, and must then finish the interval.
         return total / jnp.maximum(count, 1), select(steps >= settings.record_every, fresh, self)
 
 
 class Carry(NamedTuple):
-    """What changes during a run. With the `Trial`, it is all that the run needs to go on."""
+    """What changes during a run. With the `RunSpec`, it is all that the run needs to go on."""
 
     params: PyTree
     state: PyTree
     opt_state: optax.OptState
     step: Any
-    tally: Tally
+    losses: LossAccumulator
     guard: Guard
     dtypes: Dtypes
     loss_scale: LossScale | None
@@ -107,17 +107,19 @@ class Snapshot(NamedTuple):
     problem: Problem
 
 
-def begin(trial: Trial, params: PyTree, state: PyTree) -> Carry:
+def begin(spec: RunSpec, params: PyTree, state: PyTree) -> Carry:
     """The carry at step 0."""
-    settings, dtypes, master = trial.settings, Dtypes.of(params), widen(params)
+    settings, dtypes, master = spec.settings, Dtypes.of(params), widen(params)
     zero = jnp.zeros((), float)
     half = np.float16 in ((settings.compute_dtype,) if settings.compute_dtype else dtypes.leaves)
     carry = Carry(
         params=master,
         state=state,
-        opt_state=trial.optimizer.init(master),
+        opt_state=spec.optimizer.init(master),
         step=jnp.int32(0),
-        tally=Tally(zero, zero, np.int32(0), zero if settings.has_loader else None, (zero, zero)),
+        losses=LossAccumulator(
+            zero, zero, np.int32(0), zero if settings.has_loader else None, (zero, zero)
+        ),
         guard=Guard(zero, zero, zero, zero, zero),
         dtypes=dtypes,
         loss_scale=LossScale() if half else None,
@@ -126,80 +128,78 @@ def begin(trial: Trial, params: PyTree, state: PyTree) -> Carry:
         plateau=Plateau.start(zero.dtype) if settings.stop else None,
     )
     if settings.sampler:  # The first batch may be far from the rows that the end is judged on.
-        reference = abs(sample_loss(trial, carry, carry.params)).astype(float)
+        reference = abs(sample_loss(spec, carry, carry.params)).astype(float)
         return carry._replace(guard=carry.guard._replace(reference=reference))
     return carry
 
 
-def sample_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree = None) -> jax.Array:
+def sample_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree = None) -> jax.Array:
     """The mean loss of the batches of `over_sample`."""
     carry, params = jax.lax.stop_gradient((carry, params))
-    loss = functools.partial(batch_loss, trial, carry, params)
-    return jax.lax.stop_gradient(over_sample(trial, carry, batch, loss).mean())
+    loss = functools.partial(batch_loss, spec, carry, params)
+    return jax.lax.stop_gradient(over_sample(spec, carry, batch, loss).mean())
 
 
 def over_sample(
-    trial: Trial, carry: Carry, batch: PyTree, measure: Callable[[PyTree, jax.Array], jax.Array]
+    spec: RunSpec, carry: Carry, batch: PyTree, measure: Callable[[PyTree, jax.Array], jax.Array]
 ) -> jax.Array:
     """`measure(batch, key)` for some batches that are just like those that the run trains on.
 
     They come from all over the table, or are the latest of a data function, or else are `batch`.
     """
-    sampler, size = trial.settings.sampler, trial.settings.batch_size
+    sampler, size = spec.settings.sampler, spec.settings.batch_size
     count = int(np.clip(_SAMPLE_ROWS // (size or _USUAL_BATCH), 1, _SAMPLE_BATCHES))
-    key = stream_key(trial.seed, Stream.EVALUATION)
+    key = stream_key(spec.seed, Stream.EVALUATION)
     if sampler:
-        return jax.lax.map(lambda x: measure(fetch(trial, None, x), key), sampler.sample(count))
-    if draws_batches(trial.problem):
+        return jax.lax.map(lambda x: measure(fetch(spec, None, x), key), sampler.sample(count))
+    if draws_batches(spec.problem):
         steps = jnp.maximum(carry.step - 1 - np.arange(count, dtype=np.int32), 0)
-        return jax.lax.map(lambda step: measure(fetch(trial, step, None), key), steps)
-    return measure(fetch(trial, None, batch), key)
+        return jax.lax.map(lambda step: measure(fetch(spec, step, None), key), steps)
+    return measure(fetch(spec, None, batch), key)
 
 
-def fetch(trial: Trial, step: Any, item: PyTree) -> PyTree:
+def fetch(spec: RunSpec, step: Any, item: PyTree) -> PyTree:
     """The batch of a step. `item` is its rows, or a loader's batch, or `None`."""
-    problem = trial.problem
-    if trial.settings.sampler:
+    problem = spec.problem
+    if spec.settings.sampler:
         return take_rows(problem.data, item)
     if draws_batches(problem):
-        return problem.draw(stream_key(trial.seed, Stream.DATA, step), step)
+        return problem.draw(stream_key(spec.seed, Stream.DATA, step), step)
     return problem.data if item is None else item
 
 
-def step(trial: Trial, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
+def step(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
     """Take one step on `batch`."""
-    settings = trial.settings
+    settings = spec.settings
     if settings.sharding is not None:
         batch = jax.lax.with_sharding_constraint(batch, settings.sharding)
-    key = stream_key(trial.seed, Stream.LOSS, carry.step)
-    loss, grads, state = gradient(trial, carry, batch, key)
-    updates, opt_state = update(trial, carry, loss, grads, batch, key)
+    key = stream_key(spec.seed, Stream.LOSS, carry.step)
+    loss, grads, state = gradient(spec, carry, batch, key)
+    updates, opt_state = update(spec, carry, loss, grads, batch, key)
     old = carry.params, carry.state, carry.opt_state
     new = like((optax.apply_updates(carry.params, updates), state, opt_state), old)
     loss_scale = carry.loss_scale
     if loss_scale is not None:
         finite = all_finite(grads)
         new, loss_scale = select(finite, new, old), loss_scale.adjust(finite)
-    seen = jax.lax.convert_element_type(loss, carry.tally.total.dtype)
+    seen = jax.lax.convert_element_type(loss, carry.losses.total.dtype)
     after = carry._replace(
         params=new[0],
         state=new[1],
         opt_state=new[2],
         step=carry.step + 1,
-        tally=carry.tally.add(seen, batch, compensated=settings.record_every > _PLAIN_SUM),
+        losses=carry.losses.add(seen, batch, compensated=settings.record_every > _PLAIN_SUM),
         guard=carry.guard.observe(seen, carry.step),
         loss_scale=loss_scale,
     )
-    return after, Snapshot(
-        carry.step, *old, batch, key, loss, grads, updates, new[2], trial.problem
-    )
+    return after, Snapshot(carry.step, *old, batch, key, loss, grads, updates, new[2], spec.problem)
 
 
-def gradient(trial: Trial, carry: Carry, batch: PyTree, key: Any) -> tuple[Any, PyTree, PyTree]:
+def gradient(spec: RunSpec, carry: Carry, batch: PyTree, key: Any) -> tuple[Any, PyTree, PyTree]:
     """The loss of a batch, its gradient, and the model's next state."""
 
     def of_batch(batch: PyTree) -> tuple[Any, PyTree, PyTree]:
-        objective = functools.partial(_objective, trial, carry, batch, key)
+        objective = functools.partial(_objective, spec, carry, batch, key)
         loss, pullback, state = jax.vjp(objective, carry.params, has_aux=True)
         if carry.loss_scale is None:
             (grads,) = pullback(np.ones((), loss.dtype))
@@ -209,54 +209,54 @@ def gradient(trial: Trial, carry: Carry, batch: PyTree, key: Any) -> tuple[Any, 
         # JAX's complex gradient is the conjugate of the direction of steepest ascent.
         return loss, optax.tree.conj(grads), state
 
-    return _in_microbatches(trial, of_batch, batch)
+    return _in_microbatches(spec, of_batch, batch)
 
 
 def update(
-    trial: Trial, carry: Carry, loss: Any, grads: PyTree, batch: PyTree, key: Any
+    spec: RunSpec, carry: Carry, loss: Any, grads: PyTree, batch: PyTree, key: Any
 ) -> tuple[PyTree, optax.OptState]:
     """Ask the optimizer for its updates, with all that a line search or a plateau rule needs."""
     if isinstance(grads, optax.LookaheadParams):
         grads = grads.fast
-    value_fn = Partial(_value, trial._replace(optimizer=None), carry, batch, key)  # type: ignore[arg-type]
-    return trial.optimizer.update(
+    value_fn = Partial(_value, spec._replace(optimizer=None), carry, batch, key)  # type: ignore[arg-type]
+    return spec.optimizer.update(
         grads, carry.opt_state, carry.params, value=loss, grad=grads, value_fn=value_fn
     )
 
 
-def batch_loss(trial: Trial, carry: Carry, params: PyTree, batch: PyTree, key: Any) -> jax.Array:
+def batch_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: Any) -> jax.Array:
     """The training loss of a batch at `params`."""
-    return _in_microbatches(trial, lambda x: _objective(trial, carry, x, key, params)[0], batch)
+    return _in_microbatches(spec, lambda x: _objective(spec, carry, x, key, params)[0], batch)
 
 
-def table_loss(trial: Trial, carry: Carry, params: PyTree) -> jax.Array:
+def table_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
     """The training loss of all the rows at `params`."""
-    key = stream_key(trial.seed, Stream.EVALUATION)
+    key = stream_key(spec.seed, Stream.EVALUATION)
     return in_chunks(
-        lambda rows: _objective(trial, carry, rows, key, params)[0],
-        trial.problem.data,
-        trial.settings.microbatch_size or trial.settings.eval_batch_size,
+        lambda rows: _objective(spec, carry, rows, key, params)[0],
+        spec.problem.data,
+        spec.settings.microbatch_size or spec.settings.eval_batch_size,
         name="the loss of the training set",
     )
 
 
-def _value(trial: Trial, carry: Carry, batch: PyTree, key: Any, params: PyTree) -> jax.Array:
-    return batch_loss(trial, carry, params, batch, key)
+def _value(spec: RunSpec, carry: Carry, batch: PyTree, key: Any, params: PyTree) -> jax.Array:
+    return batch_loss(spec, carry, params, batch, key)
 
 
 def _objective(
-    trial: Trial, carry: Carry, batch: PyTree, key: Any, params: PyTree
+    spec: RunSpec, carry: Carry, batch: PyTree, key: Any, params: PyTree
 ) -> tuple[jax.Array, PyTree]:
     """The loss and the next state, in the precision that the model computes in."""
-    if dtype := trial.settings.compute_dtype:
+    if dtype := spec.settings.compute_dtype:
         params, batch = cast_floats((params, batch), dtype)
     else:
         params = carry.dtypes.restore(params)
-    return trial.problem.objective(params, carry.state, batch, key)
+    return spec.problem.objective(params, carry.state, batch, key)
 
 
-def _in_microbatches(trial: Trial, function: Callable[[PyTree], Any], batch: PyTree) -> Any:
-    if (size := trial.settings.microbatch_size) is None:
+def _in_microbatches(spec: RunSpec, function: Callable[[PyTree], Any], batch: PyTree) -> Any:
+    if (size := spec.settings.microbatch_size) is None:
         return function(batch)
     if shared_rows(batch) is None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]

@@ -1,7 +1,7 @@
-"""Cut the steps of a run into legs and segments, on the host.
+"""Cut the steps of a run into intervals and segments, on the host.
 
-A leg is a stretch of steps that ends at a record, or early if the record is far off. A segment is
-the legs between two returns to Python.
+An interval is a stretch of steps that ends at a record, or early if the record is far off. A
+segment is the intervals between two returns to Python.
 """
 
 import dataclasses
@@ -13,8 +13,8 @@ import numpy as np
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Legs:
-    """Legs whose number and lengths are inputs, so that one compiled program serves them all."""
+class Intervals:
+    """Intervals whose number and lengths are inputs, so that one program serves them all."""
 
     count: Any
     lengths: Any
@@ -23,8 +23,8 @@ class Legs:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class EqualLegs:
-    """Legs known at compile time. Reverse mode needs them, and so does a GPU to run unaided."""
+class EqualIntervals:
+    """Intervals known at compile time, which reverse mode needs, and a GPU to run unaided."""
 
     count: int
     length: int
@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     start: int
     stop: int
     records: range
-    legs: Legs | EqualLegs
+    intervals: Intervals | EqualIntervals
 
 
 def record_steps(start: int, stop: int, every: int) -> np.ndarray:
@@ -51,27 +51,27 @@ def record_steps(start: int, stop: int, every: int) -> np.ndarray:
 
 
 def next_segment(
-    records: np.ndarray, step: int, taken: int, max_steps: int, max_legs: int, *, equal: bool
+    records: np.ndarray, step: int, taken: int, max_steps: int, max_intervals: int, *, equal: bool
 ) -> Segment:
     """The longest segment from `step`, after `taken` of the `records`, within the limits."""
-    ends = records[taken : taken + max_legs].astype(np.int64)
+    ends = records[taken : taken + max_intervals].astype(np.int64)
     ends = ends[ends <= step + max_steps]
     recorded = bool(ends.size)
     lengths = np.diff(ends, prepend=step) if recorded else np.array([max_steps])
-    legs: Legs | EqualLegs
+    intervals: Intervals | EqualIntervals
     if equal:
         lengths = lengths[: np.argmin(np.append(lengths == lengths[0], False))]
-        legs = EqualLegs(len(lengths), int(lengths[0]), recorded)
+        intervals = EqualIntervals(len(lengths), int(lengths[0]), recorded)
     else:
-        padded = np.zeros(max_legs, np.int32)
+        padded = np.zeros(max_intervals, np.int32)
         padded[: len(lengths)] = lengths
-        legs = Legs(np.int32(len(lengths)), padded, np.bool_(recorded))
+        intervals = Intervals(np.int32(len(lengths)), padded, np.bool_(recorded))
     stop = step + int(lengths.sum())
-    return Segment(step, stop, range(taken, taken + recorded * len(lengths)), legs)
+    return Segment(step, stop, range(taken, taken + recorded * len(lengths)), intervals)
 
 
 def capacity(steps: int, every: int, most: int) -> tuple[int, int]:
-    """The steps and legs that a segment has room for, given room for at most `most` steps."""
+    """The steps and intervals that a segment has room for, given room for at most `most` steps."""
     if steps <= most:
         return steps, -(-steps // every) + 1
     if every > most:

@@ -4,7 +4,7 @@ import numpy as np
 
 import jaxsgd as sg
 from jaxsgd.storage.layout import Layout
-from jaxsgd.storage.ledger import Book, Ledger
+from jaxsgd.storage.table import GroupRuns, RunTable
 
 
 def rates(count):
@@ -25,12 +25,12 @@ def made_up(spaces=None, *, status=None, **metrics):
         statuses[runs] = value
     unfinished = (statuses == "pruned").any(axis=1, keepdims=True) | (statuses == "pending")
 
-    books, offset = [], 0
+    groups, offset = [], 0
     for name, space in (spaces or {"sgd": configs}).items():
         space = rates(space) if isinstance(space, int) else space
         for points in space.groups():
             rows = points.indices + offset
-            book = Book(
+            group_runs = GroupRuns(
                 space=name,
                 points=points._replace(indices=rows),
                 seed_count=seeds,
@@ -41,11 +41,11 @@ def made_up(spaces=None, *, status=None, **metrics):
                 carry=Layout.of(()),
                 fingerprint=dict,
             )
-            for metric, values in book.metrics().items():
+            for metric, values in group_runs.metrics().items():
                 values[:] = metrics[metric][rows]
-            book.reached[:] = np.where(unfinished[rows], 0, book.steps)
-            book.pruned[:] = (statuses[rows] == "pruned").any(axis=1)
-            book.ends()["diverged"][:] = statuses[rows] == "diverged"
-            books.append(book)
+            group_runs.reached[:] = np.where(unfinished[rows], 0, group_runs.steps)
+            group_runs.pruned[:] = (statuses[rows] == "pruned").any(axis=1)
+            group_runs.ends()["diverged"][:] = statuses[rows] == "diverged"
+            groups.append(group_runs)
         offset += len(space)
-    return sg.Result(Ledger(np.arange(seeds), books))
+    return sg.Result(RunTable(np.arange(seeds), groups))

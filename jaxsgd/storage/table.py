@@ -12,11 +12,11 @@ from jaxsgd.storage.layout import Layout
 STATUSES = np.array(["ok", "diverged", "pruned", "pending"])
 
 
-class Piece(NamedTuple):
+class Checkpoint(NamedTuple):
     """Some runs of one group, at one step. Every array has a first axis of runs.
 
     Attributes:
-        configs, seeds: The place of each run in the group's book.
+        configs, seeds: The place of each run in the group.
         history: The records up to `step`.
         outcome: The leaves of the outcome, as if the runs ended here.
         carry: The leaves that the runs need to go on; none if they are finished.
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Book:
+class GroupRuns:
     """The runs of one group.
 
     Attributes:
@@ -82,18 +82,18 @@ class Book:
         codes[(self.reached != self.steps) & ~pruned] = 3
         return codes
 
-    def absorb(self, piece: Piece) -> None:
-        """Write down a piece, in place of what was known of its runs."""
-        runs = compact(piece.configs * self.seed_count + piece.seeds)
-        for mine, new in zip(self.history, piece.history, strict=True):
+    def absorb(self, checkpoint: Checkpoint) -> None:
+        """Write down a checkpoint, in place of what was known of its runs."""
+        runs = compact(checkpoint.configs * self.seed_count + checkpoint.seeds)
+        for mine, new in zip(self.history, checkpoint.history, strict=True):
             _by_run(mine)[runs, : new.shape[1]] = new
-        for mine, new in zip(self.outcomes, piece.outcome, strict=True):
+        for mine, new in zip(self.outcomes, checkpoint.outcome, strict=True):
             _by_run(mine)[runs] = new
-        _by_run(self.reached)[runs] = piece.step
-        if piece.carry or self._parked:
-            self._park(piece)
+        _by_run(self.reached)[runs] = checkpoint.step
+        if checkpoint.carry or self._parked:
+            self._park(checkpoint)
 
-    def piece(self, configs: np.ndarray, seeds: np.ndarray) -> Piece:
+    def checkpoint(self, configs: np.ndarray, seeds: np.ndarray) -> Checkpoint:
         """Read back runs that have all reached one step, with their carries if all have one."""
         runs = compact(configs * self.seed_count + seeds)
         step = int(self.reached[configs[0], seeds[0]])
@@ -101,13 +101,13 @@ class Book:
         history = [_by_run(array)[runs, :taken] for array in self.history]
         outcome = [_by_run(array)[runs] for array in self.outcomes]
         carry = self._carry(configs, seeds) if self._parked else []
-        return Piece(step, configs, seeds, history, outcome, carry)
+        return Checkpoint(step, configs, seeds, history, outcome, carry)
 
-    def pieces(self, wanted: np.ndarray) -> Iterator[Piece]:
+    def checkpoints(self, wanted: np.ndarray) -> Iterator[Checkpoint]:
         """Read back the wanted runs that have begun."""
         for step in np.unique(self.reached[wanted & (self.reached >= 0)]):
             runs = np.flatnonzero(wanted & (self.reached == step))
-            yield self.piece(*np.divmod(runs, self.seed_count))
+            yield self.checkpoint(*np.divmod(runs, self.seed_count))
 
     def blocks(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """Cover the wanted runs with rectangles of configurations and seeds.
@@ -123,30 +123,30 @@ class Book:
                 if here[:, seeds[0]].any():
                     yield np.flatnonzero(here[:, seeds[0]]), seeds, int(start)
 
-    def subset(self, configs: np.ndarray, seeds: np.ndarray) -> "Book":
-        """A book of some of the runs, without their carries."""
+    def subset(self, configs: np.ndarray, seeds: np.ndarray) -> "GroupRuns":
+        """Some of the runs, without their carries."""
         floats = {name: values[configs] for name, values in self.points.floats.items()}
         points = Points(self.points.indices[configs], self.points.static, floats)
-        book = dataclasses.replace(self, points=points, seed_count=len(seeds))
+        group_runs = dataclasses.replace(self, points=points, seed_count=len(seeds))
         runs = np.ix_(configs, seeds)
-        book.history, book.outcomes = (
+        group_runs.history, group_runs.outcomes = (
             [x[runs] for x in part] for part in (self.history, self.outcomes)
         )
-        book.reached, book.pruned = self.reached[runs], self.pruned[configs]
-        return book
+        group_runs.reached, group_runs.pruned = self.reached[runs], self.pruned[configs]
+        return group_runs
 
     def drop_carries(self) -> None:
-        self._parked: dict[int, Piece] = {}
-        # For each run, the key of the piece that holds its carry, and its row in that piece.
+        self._parked: dict[int, Checkpoint] = {}
+        # For each run, the key of the checkpoint that holds its carry, and its row there.
         self._parked_at = np.full((2, *self.reached.shape), -1, np.int32)
 
-    def _park(self, piece: Piece) -> None:
+    def _park(self, checkpoint: Checkpoint) -> None:
         keys, rows = self._parked_at
-        runs, key = (piece.configs, piece.seeds), next(reversed(self._parked), -1) + 1
+        runs, key = (checkpoint.configs, checkpoint.seeds), next(reversed(self._parked), -1) + 1
         replaced = np.unique(keys[runs])
-        keys[runs], rows[runs] = key if piece.carry else -1, np.arange(len(piece.configs))
-        if piece.carry:
-            self._parked[key] = piece._replace(history=[], outcome=[])
+        keys[runs], rows[runs] = key if checkpoint.carry else -1, np.arange(len(checkpoint.configs))
+        if checkpoint.carry:
+            self._parked[key] = checkpoint._replace(history=[], outcome=[])
         for old in replaced[replaced >= 0]:
             if old not in keys[self._parked[old].configs, self._parked[old].seeds]:
                 del self._parked[old]
@@ -162,11 +162,11 @@ class Book:
         return carry
 
 
-class Ledger(NamedTuple):
-    """The seeds of a sweep, and a book for each of its groups."""
+class RunTable(NamedTuple):
+    """The seeds of a sweep, and the runs of each of its groups."""
 
     seeds: np.ndarray
-    books: list[Book]
+    groups: list[GroupRuns]
 
 
 def compact(rows: np.ndarray) -> np.ndarray | slice:
