@@ -6,7 +6,7 @@ from PIL import Image
 
 import jaxsgd as sg
 from jaxsgd.plot import animate, contours, surface
-from jaxsgd.plot.loss_surface import Terrain
+from jaxsgd.plot.loss_surface import LossSurface
 
 
 def walk(problem, rate, steps=12):
@@ -45,8 +45,8 @@ def test_contour_labels_are_distinct_and_clear_of_paths_and_legend(panels):
 
 
 def test_a_grid_larger_than_one_call_is_evaluated_everywhere(bowl, runs):
-    terrain = Terrain.of(bowl, runs, "train_loss", 70)
-    assert_allclose(terrain.heights, terrain.grid**2 @ [0.5, 5], rtol=1e-5)
+    loss_surface = LossSurface.of(bowl, runs, "train_loss", 70)
+    assert_allclose(loss_surface.heights, loss_surface.grid**2 @ [0.5, 5], rtol=1e-5)
 
 
 def test_paths_lie_on_the_surface(bowl, runs, result, line):
@@ -60,8 +60,10 @@ def test_paths_lie_on_the_surface(bowl, runs, result, line):
 def test_a_plane_holds_a_flat_path_exactly():
     problem = sg.problems.quadratic([1.0, 1.0, 5.0, 5.0, 5.0])  # Two curvatures: two directions.
     run = walk(problem, 0.1)
-    terrain = Terrain.of(problem, run, "train_loss", 4)
-    assert_allclose(terrain.loss(terrain.paths[0].points), run.history["full_loss"], rtol=1e-4)
+    loss_surface = LossSurface.of(problem, run, "train_loss", 4)
+    assert_allclose(
+        loss_surface.loss(loss_surface.paths[0].points), run.history["full_loss"], rtol=1e-4
+    )
     ax = contours(problem, run)
     assert ax.get_xlabel().startswith("direction 1 (9")
     assert "*" not in [x.get_marker() for x in ax.lines]
