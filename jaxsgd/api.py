@@ -189,12 +189,17 @@ def plan(
     spaces: Space | Mapping[str, Space],
     *,
     seeds: int | Sequence[int],
+    store: str | os.PathLike[str] | None = None,
     engine: str = "auto",
+    progress: bool | None = None,
     halving: Halving | None = None,
     keep_params: bool = True,
     **options: Any,
 ) -> Plan:
-    """Say what `sweep` would do with these arguments, and compile and run nothing."""
+    """Say what `sweep` would do with these arguments, and compile and run nothing.
+
+    The plan is for the whole request, whatever `store` holds already.
+    """
     return make_plan(
         problem, spaces, seeds, options, engine=engine, halving=halving, keep_params=keep_params
     )

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 PyTree = Any
 Tree = TypeVar("Tree")
@@ -13,7 +14,7 @@ Tree = TypeVar("Tree")
 
 def select(condition: Any, new: Tree, old: Tree) -> Tree:
     """`new` where the scalar `condition` holds, else `old`, in `old`'s dtypes."""
-    return jax.tree.map(functools.partial(jnp.where, condition), like(new, old), old)
+    return optax.tree.where(condition, like(new, old), old)
 
 
 def like(tree: Tree, template: PyTree) -> Tree:

@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.trees import PyTree
@@ -124,7 +125,7 @@ def path(snapshot: Snapshot) -> Record:
     >>> sg.train(problem, sg.sgd(0.5), steps=1, probes=[path]).history["path"].tolist()
     [[4.0, 1.0], [2.0, 1.0]]
     """
-    return {"path": jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(snapshot.params)])}
+    return {"path": ravel_pytree(snapshot.params)[0]}
 
 
 @Probe

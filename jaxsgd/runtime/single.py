@@ -51,10 +51,10 @@ def train_one(
     """Train up to step `stop`, from the start or from where `past` ended."""
     require_evaluation(problem)
     problem = with_batch_size(problem, settings.batch_size)
-    loader = Loader(problem.data) if is_loader(problem.data) else None
+    start = past.steps if past else 0
+    loader = Loader(problem.data, start) if is_loader(problem.data) else None
     if loader:
         problem = dataclasses.replace(problem, data=None)
-    start = past.steps if past else 0
     records = record_steps(start, stop, settings.record_every)
 
     with Tracing() as tracing:

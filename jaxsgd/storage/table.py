@@ -64,6 +64,10 @@ class GroupRuns:
         self.outcomes = [np.zeros((*runs, *x.shape), x.dtype) for x in self.outcome.leaves]
         self.drop_carries()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The fingerprint is worked out now, since the function that would do so is a closure."""
+        return vars(self) | {"fingerprint": self.fingerprint().copy}
+
     @property
     def steps(self) -> int:
         return int(self.records[-1])

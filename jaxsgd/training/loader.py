@@ -1,6 +1,6 @@
 """Stack the batches of a host iterable into the feeds of segments."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 import jax
 import numpy as np
@@ -13,10 +13,14 @@ _FEED_BYTES = 2**25
 
 
 class Loader:
-    """Reads batches in order, and starts again at the end of each pass."""
+    """Reads batches in order, and starts again at the end of each pass.
 
-    def __init__(self, batches: Iterable[PyTree]) -> None:
-        self._batches = _cycle(batches)
+    Args:
+        taken: The batches that the run has had. An iterator is past them already.
+    """
+
+    def __init__(self, batches: Iterable[PyTree], taken: int = 0) -> None:
+        self._batches = _cycle(batches, 0 if isinstance(batches, Iterator) else taken)
         self._held: list[PyTree] = []
         self.last: PyTree = None
 
@@ -51,14 +55,17 @@ class Loader:
         return len(self._held) >= count
 
 
-def _cycle(batches: Iterable[PyTree]) -> Iterator[PyTree]:
-    more = True
-    while more:
-        more = False
+def _cycle(batches: Iterable[PyTree], skip: int) -> Iterator[PyTree]:
+    """The batches of one pass after another, without the first `skip`."""
+    length = len(batches) if isinstance(batches, Sized) else None
+    while length != 0:
+        skip, length = skip % length if length else skip, 0
         for batch in batches:
-            more = True
-            # A copy, since a JAX array can share its memory with a buffer that the loader refills.
-            yield jax.tree.map(_on_host, to_host(batch, "batch"))
+            length += 1
+            if length > skip:
+                # A copy, since a JAX array can share memory with a buffer that the loader refills.
+                yield jax.tree.map(_on_host, to_host(batch, "batch"))
+        skip = max(skip - length, 0)
 
 
 def _on_host(leaf: jax.Array | np.ndarray) -> np.ndarray:

@@ -102,11 +102,14 @@ class Plateau(NamedTuple):
     def start(cls, dtype: Any) -> Self:
         return cls(np.array(np.inf, dtype), np.int32(0), np.int32(-1))
 
-    def observe(self, stop: Stop, value: jax.Array, step: jax.Array) -> "Plateau":
+    def observe(
+        self, stop: Stop, value: jax.Array, step: jax.Array, *, counts: jax.Array
+    ) -> "Plateau":
+        """See a record. One that does not count can reach the target, and do nothing else."""
         sign = direction(stop.metric, stop.mode)
         cost = (sign * value).astype(self.lowest.dtype)
-        improved = cost < self.lowest - stop.min_delta
-        waited = jnp.where(improved, 0, self.waited + 1)
+        improved = counts & (cost < self.lowest - stop.min_delta)
+        waited = jnp.where(improved, 0, self.waited + counts.astype(np.int32))
         done = jnp.asarray(
             stop.target is not None and cost <= reaching(sign * stop.target, value.dtype)
         )

@@ -128,7 +128,10 @@ def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
         best = best.observe(Best(params, carry.state, carry.step, value), sign)
     if plateau is not None and settings.stop:
         known = settings.stop.metric != "train_loss" or carry.step > 0
-        seen = plateau.observe(settings.stop, watched(settings.stop.metric), carry.step)
+        value = watched(settings.stop.metric)
+        # A run that ends between two records may be resumed, so that one costs no patience.
+        counts = carry.step % settings.record_every == 0
+        seen = plateau.observe(settings.stop, value, carry.step, counts=counts)
         plateau = select(known, seen, plateau)
     return carry._replace(losses=losses, best=best, plateau=plateau), values
 

@@ -1,13 +1,16 @@
 import collections
+import copy
 import dataclasses
 import errno
 import json
 import os
 import pathlib
+import pickle
 import shutil
 import signal
 import threading
 
+import equinox as eqx
 import filelock
 import jax
 import jax.numpy as jnp
@@ -316,3 +319,30 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert result.params(1, 3) == {"x": np.float32(0.75**8)}
     assert result.state(1, 3) == jax.random.key(3)
     np.testing.assert_array_equal(result.history.train_loss[2, 1, 1:], 0.25 ** np.arange(8) / 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_new_result_is_as_good_as_the_result(logistic, tmp_path, duplicate, ran):
+    result = sg.sweep(logistic, SPACE, seeds=2, **OPTIONS)
+    again = duplicate(result)
+    assert again.history.identical(result.history)
+    again.save(tmp_path)
+    ran.clear()
+    assert sg.plan(logistic, SPACE, seeds=2, store=tmp_path, **OPTIONS).runs == 4
+    sg.sweep(logistic, SPACE, seeds=2, store=tmp_path, **OPTIONS)
+    assert not ran
+
+
+def test_checks_and_logging_in_the_loss_do_not_change_the_experiment(tmp_path):
+    seen = []
+
+    def loss(p, batch):
+        jax.debug.callback(lambda value: seen.append(value), p)
+        return eqx.error_if(p, p > 1e9, "too large") ** 2
+
+    for seeds in (1, 2):
+        result = sg.sweep(
+            sg.Problem(lambda key: 1.0, loss), SPACE, seeds=seeds, steps=2, store=tmp_path
+        )
+    assert seen
+    assert (result.status == "ok").all()

@@ -69,3 +69,21 @@ def test_a_loader_may_refill_one_buffer(hand_over):
 
     problem = sg.Problem(lambda key: 0.0, lambda p, x: -p * x.mean(), batches())
     assert sg.train(problem, sg.sgd(1.0), steps=6).params == 15
+
+
+class Powers:
+    def __iter__(self):
+        return (np.full(1, 10.0**power) for power in range(5))
+
+
+class SizedPowers(Powers):
+    def __len__(self):
+        return 5
+
+
+@pytest.mark.parametrize("loader", [Powers(), SizedPowers()])
+@pytest.mark.parametrize(("first", "total"), [(2, 11111), (5, 11222), (13, 33334)])
+def test_a_loader_that_can_be_read_again_goes_on_where_it_was(loader, first, total):
+    problem = sg.Problem(lambda key: 0.0, lambda p, x: -p * x.mean(), loader)
+    run = sg.train(problem, sg.sgd(1.0), steps=first)
+    assert sg.resume(problem, sg.sgd(1.0), run, steps=3).params == total

@@ -202,3 +202,11 @@ def test_the_last_training_loss_is_never_that_of_a_few_batches(fit, options, las
     rows = np.asarray(Sampler(1000, 32, "reshuffle").batches(0, (0, 0), steps))
     found = fit(problem, batch_size=32, **options).history["train_loss"][-1]
     assert found == pytest.approx(values[rows[-last:]].mean(), rel=1e-5)
+
+
+def test_a_pause_between_records_costs_no_patience():
+    problem, optimizer = scripted([1.0] * 60), sg.sgd(1.0)
+    options = {"stop": sg.Stop("train_loss", patience=3), "record_every": 7}
+    paused = sg.train(problem, optimizer, steps=10, **options)
+    assert sg.resume(problem, optimizer, paused, steps=40).stopped_at == 28
+    assert sg.train(problem, optimizer, steps=50, **options).stopped_at == 28
