@@ -61,6 +61,8 @@ def merge(stored: Index, request: Index) -> Index:
 
 
 def _changes(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    if then.keys() != now.keys():
+        return ["the version of jaxsgd, which took its records in another way"]
     names = [name for name in then | now if name != "versions" and then.get(name) != now.get(name)]
     settings = [name for name in names if not (then | now)[name].startswith(_DIGEST)]
     if settings:  # They change the traces too, so the functions are not to be blamed yet.

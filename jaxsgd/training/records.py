@@ -1,6 +1,8 @@
 """What a run reports: a record every few steps, and its outcome at the end."""
 
 import dataclasses
+import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +60,13 @@ class Probe:
         if snapshot:
             return self.measure(*snapshot, **options)
         return Probe(self.measure, tuple((n, _hashable(x)) for n, x in sorted(options.items())))
+
+    def __reduce__(self) -> Any:
+        """Pickle by name, which the probe has taken over from its function."""
+        if not self.options:
+            return self.measure.__name__
+        plain = getattr(importlib.import_module(self.measure.__module__), self.measure.__name__)
+        return functools.partial(plain, **dict(self.options)), ()
 
     def __repr__(self) -> str:
         return f"{self.measure.__name__}({', '.join(f'{n}={x!r}' for n, x in self.options)})"

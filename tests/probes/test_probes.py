@@ -1,4 +1,5 @@
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -155,3 +156,14 @@ def test_an_injected_schedule_shows_the_rate_of_the_next_update(bowl):
     optimizer = optax.inject_hyperparams(optax.sgd)(lambda step: 0.5**step)
     run = sg.train(bowl, optimizer, steps=2, probes=[sg.probes.learning_rate])
     assert run.history["current_learning_rate"].tolist() == [1, 0.5, 0.25]
+
+
+def test_a_run_with_probes_can_be_pickled_and_resumed(bowl):
+    probes = [sg.probes.param_norm, sg.probes.grad_histogram(edges=np.array([0.3, 1.0]))]
+    run = pickle.loads(pickle.dumps(sg.train(bowl, sg.sgd(0.5), steps=1, probes=probes)))
+    assert run.settings.probes == tuple(probes)
+    assert sg.resume(bowl, sg.sgd(0.5), run, steps=1).history["param_norm"].tolist() == [
+        1,
+        0.5,
+        0.25,
+    ]

@@ -346,3 +346,9 @@ def test_checks_and_logging_in_the_loss_do_not_change_the_experiment(tmp_path):
         )
     assert seen
     assert (result.status == "ok").all()
+
+
+def test_a_store_of_an_earlier_version_is_not_extended(tmp_path, bowl):
+    store = shutil.copytree(pathlib.Path(__file__).parent / "store_v1", tmp_path / "v1")
+    with pytest.raises(sg.StoreError, match=r"version of jaxsgd.*still reads"):
+        sg.sweep(bowl, sg.grid(sg.sgd, learning_rate=0.5), seeds=1, steps=8, store=store)
