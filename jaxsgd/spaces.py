@@ -50,13 +50,22 @@ class Points(NamedTuple):
     def at(self, index: int) -> dict[str, Any]:
         return self.static | {name: float(values[index]) for name, values in self.floats.items()}
 
-    def make_static(self, names: list[str]) -> Iterator["Points"]:
-        """Split by the values of some floats."""
+    def make_static(self, names: list[str], only: float | None = None) -> Iterator["Points"]:
+        """Split by the values of some floats, or split off `only` one value of one."""
+        if only is not None:
+            has_it = self.floats[names[0]] == only
+            yield from self.subset(has_it).make_static(names)
+            yield self.subset(~has_it)
+            return
         rest = {name: values for name, values in self.floats.items() if name not in names}
         for rows in _split([self.floats[name] for name in names], len(self.indices)):
             fixed = {name: float(self.floats[name][rows[0]]) for name in names}
             floats = {name: values[rows] for name, values in rest.items()}
             yield Points(self.indices[rows], self.static | fixed, floats)
+
+    def subset(self, rows: np.ndarray) -> "Points":
+        floats = {name: values[rows] for name, values in self.floats.items()}
+        return Points(self.indices[rows], self.static, floats)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

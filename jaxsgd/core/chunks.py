@@ -262,6 +262,10 @@ class _Chunk(NamedTuple):
             return self._scan(node, cut, operands)
         if not cut.outputs or not isinstance(axis := cut.outputs[0], int):
             return node.bind(*operands)
+        if node in self.flow.by_number:  # Within a chunk, the rows are numbered from its start.
+            table, indices, *updates = operands
+            is_first = lax.broadcasted_iota(np.int32, indices.shape, indices.ndim - 1) == 0
+            return node.bind(table, jnp.where(is_first, indices - self.start, indices), *updates)
         params, whole = node.params, node.outputs[0].shape
         length = whole[axis] // self.flow.rows * self.size
         shape = _with(whole, axis, length)

@@ -59,7 +59,10 @@ def cuts(node: Node, rows: int) -> list[Cut]:
     def plain(parts: Iterable[Any]) -> tuple[Part, ...]:  # Parameters may hold NumPy integers.
         return tuple(int(x) if isinstance(x, np.integer) else x for x in parts)
 
-    found = _RULES[node.name](node) if node.name in _RULES else ()
+    # Only threefry gives each of many keys the bits that it would get alone.
+    keys = {str(x.aval.dtype) for x in node.inputs if x.shape and node.name.startswith("random_")}
+    has_other_keys = any(name.startswith("key<") and name != "key<fry>" for name in keys)
+    found = _RULES[node.name](node) if node.name in _RULES and not has_other_keys else ()
     return list(filter(fits, (Cut(*map(plain, cut)) for cut in found)))
 
 

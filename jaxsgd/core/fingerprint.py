@@ -4,7 +4,7 @@ A fingerprint is compared within one process. Its digest is a text that is the s
 process. Neither depends on the names of functions and variables, or on code that is never used.
 """
 
-import contextlib
+import dataclasses
 import hashlib
 import inspect
 import re
@@ -21,8 +21,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jaxsgd.core.jaxprs import Graph, Node, Value
 
 _ADDRESS = re.compile(r"(?: at )?0x[0-9a-f]{6,}")
-_CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
-_PLAIN = bool, int, float, complex, str, bytes, np.ndarray, np.generic, jax.Array
+CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
 _inner: weakref.WeakKeyDictionary[Any, dict[bool, "Fingerprint"]] = weakref.WeakKeyDictionary()
 
 
@@ -43,6 +42,14 @@ class Fingerprint:
 
 class RuleNeedsItsTrace(Exception):
     """A custom derivative closes over a tracer, so it cannot be used once the trace has ended."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Callback:
+    """A function that runs on the host. It has no jaxpr, so it is equal only to itself."""
+
+    function: Any
+    has_results: bool
 
 
 def fingerprint(
@@ -83,11 +90,20 @@ def parameters(node: Node, *, differentiated: bool = False) -> Hashable:
             return known[differentiated]
         return tuple(map(token, value)) if isinstance(value, tuple | list) else value
 
-    if node.name in _CUSTOM_RULES:
+    if node.name in CUSTOM_RULES:
         body = fingerprint(Graph.of(node.params["call_jaxpr"]))
-        return body, _derivative(node) if differentiated else None
-    params = ((name, token(value)) for name, value in node.params.items() if name != "name")
+        return body, derivative(node) if differentiated else None
+    given = node.params
+    if "callback" in given:
+        given = given | {"callback": _Callback(given["callback"], has_results=bool(node.outputs))}
+    params = ((name, token(value)) for name, value in given.items() if name != "name")
     return *sorted(params), node.name.startswith("random_") and node.is_partitionable
+
+
+def derivative(node: Node) -> Hashable:
+    """The fingerprint of a node's custom derivative."""
+    node.derivative = node.derivative or _derivative(node)
+    return node.derivative
 
 
 def digest(*values: Any) -> str:
@@ -117,7 +133,7 @@ def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
         if place >= fixed and jnp.issubdtype(value.aval.dtype, jnp.inexact)
     ]
 
-    def derivative(*arrays: Any) -> Any:
+    def both_passes(*arrays: Any) -> Any:
         def call(*chosen: Any) -> Any:
             given = dict(enumerate(arrays)) | dict(zip(free, chosen, strict=True))
             return [x for x in node.bind(*given.values()) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -129,7 +145,7 @@ def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
         return results, pullback(results)
 
     try:
-        graph = Graph.of(jax.make_jaxpr(derivative)(*(value.aval for value in node.inputs)))
+        graph = Graph.of(jax.make_jaxpr(both_passes)(*(value.aval for value in node.inputs)))
     except jax.errors.UnexpectedTracerError as error:
         raise RuleNeedsItsTrace from error
     except Exception as error:  # A rule may exist only to refuse, and never be reached.
@@ -137,7 +153,7 @@ def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
     if any(isinstance(x, jax.core.Tracer) for x in graph.constants.values()):
         raise RuleNeedsItsTrace
     outer = *outer, _source(node)  # A rule usually calls its own function.
-    called = (x for x in graph.nodes if x.name in _CUSTOM_RULES and _source(x) not in outer)
+    called = (x for x in graph.nodes if x.name in CUSTOM_RULES and _source(x) not in outer)
     return fingerprint(graph), *(_derivative(inner, outer) for inner in called)
 
 
@@ -160,16 +176,24 @@ def _parts(value: Any) -> Iterator[Any]:
         yield f"{value.dtype}{value.shape}"
     elif isinstance(value, types.CodeType):
         yield from _parts((value.co_code, value.co_consts, value.co_names))
-    elif isinstance(function := getattr(value, "callback_func", value), types.FunctionType):
-        yield from _callback(function)
+    elif isinstance(value, _Callback):
+        if value.has_results:  # One that only logs cannot change a run.
+            yield from _parts(_reach(getattr(value.function, "callback_func", value.function), []))
     else:
         yield _ADDRESS.sub("", repr(value))
 
 
-def _callback(function: types.FunctionType) -> Iterator[Any]:
-    """A host callback has no jaxpr. It counts by its code and by the numbers that it names."""
-    yield from _parts(function.__code__)
-    with contextlib.suppress(ValueError):  # A variable of its closure may not be assigned yet.
-        named = inspect.getclosurevars(function)
-        values = (named.nonlocals | named.globals).items()  # type: ignore[operator]
-        yield from _parts(sorted(item for item in values if isinstance(item[1], _PLAIN)))
+def _reach(value: Any, seen: list[Any]) -> Any:
+    """What a store knows a callback by: its code and the values that it names, and so on."""
+    if isinstance(value, types.FunctionType | dict | list | tuple):
+        if any(value is other for other in seen):
+            return None
+        seen.append(value)
+    if isinstance(value, types.FunctionType) and value.__module__ == seen[0].__module__:
+        named = inspect.getclosurevars(value)
+        return value.__code__, _reach([value.__defaults__, named.nonlocals, named.globals], seen)
+    if isinstance(value, dict):
+        return [(label(name), _reach(value[name], seen)) for name in sorted(value, key=label)]
+    if isinstance(value, list | tuple):
+        return [_reach(item, seen) for item in value]
+    return value.__name__ if isinstance(value, types.ModuleType) else value

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.core.fingerprint import parameters
+from jaxsgd.core.fingerprint import CUSTOM_RULES, derivative, parameters
 from jaxsgd.core.jaxprs import CALLS, Graph, Node, Value, scan_operands, while_operands
 
 # What Python's operators on a float turn into when it is a tracer.
@@ -25,14 +25,18 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
 }
-# These complete comparisons, `//` and `%`.
-_FOLDED: dict[str, Any] = _ARITHMETIC | {
+_COMPARISONS = {
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
     "eq": np.equal,
     "ne": np.not_equal,
+}
+# The others complete `//` and `%`.
+_FOLDED: dict[str, Any] = {
+    **_ARITHMETIC,
+    **_COMPARISONS,
     "and": np.bitwise_and,
     "rem": np.fmod,
     "sign": np.sign,
@@ -62,13 +66,19 @@ class Formulas(NamedTuple):
         """Split a graph of which `floats` are inputs. The rest takes the results as constants."""
         names, taken, rest = dict(floats), [], []
         for node in graph.nodes:
-            if _is_python_arithmetic(node, names):
-                operands = [names.get(x) or repr(float(x.literal)) for x in node.inputs]
-                operands += [str(node.params["y"])] if node.name == "integer_pow" else []
-                names[node.outputs[0]] = f"{node.name}({', '.join(operands)})"
-                taken.append(node)
-            else:
+            if not _is_python_arithmetic(node, names):
                 rest.append(node)
+                continue
+            operands = [names.get(x) or repr(float(x.literal)) for x in node.inputs]
+            operands += [str(node.params["y"])] if node.name == "integer_pow" else []
+            if node.name in _COMPARISONS:  # The host gives the order as -1, 0 or 1.
+                aval = node.inputs[0].aval
+                rest.append(
+                    Node(node.equation, [order := Value(aval), Value(aval, 0.0)], node.outputs)
+                )
+                node = Node(node.equation, node.inputs, [order])
+            names[node.outputs[0]] = f"{node.name}({', '.join(operands)})"
+            taken.append(node)
         read = [*(value for node in rest for value in node.inputs), *graph.outputs]
         results = {value: names[value] for value in read if value in names}
         inputs = [value for value in graph.inputs if value not in floats]
@@ -80,13 +90,22 @@ class Formulas(NamedTuple):
         known = {value: np.asarray(floats[name]) for value, name in self.floats.items()}
         for node in self.nodes:
             operands = [known[x] if x in known else np.float64(x.literal) for x in node.inputs]
-            known[node.outputs[0]] = np.asarray(_fold(node, operands))
+            if node.name in _COMPARISONS:
+                result = 1.0 * (operands[0] > operands[1]) - (operands[0] < operands[1])
+            else:
+                result = _fold(node, operands)
+            known[node.outputs[0]] = np.asarray(result)
         return {value: known[value] for value in self.results}
 
 
-def compute_the_same(traced: Graph, numbers: Mapping[Value, np.ndarray], concrete: Graph) -> bool:
+def compute_the_same(
+    traced: Graph, numbers: Mapping[Value, np.ndarray], concrete: Graph, *, differentiated: bool
+) -> bool:
     """Whether `traced`, given `numbers`, does what `concrete` does with its literals."""
-    first, second = _Outline(traced, numbers), _Outline(concrete, {})
+    first, second = (
+        _Outline(traced, numbers, differentiated),
+        _Outline(concrete, {}, differentiated),
+    )
     if first.operations != second.operations:
         return False
     return all(
@@ -98,11 +117,11 @@ def compute_the_same(traced: Graph, numbers: Mapping[Value, np.ndarray], concret
 def _is_python_arithmetic(node: Node, names: Mapping[Value, str]) -> bool:
     """Python's numbers are the weakly typed ones. Anything that JAX made has a dtype of its own."""
     return (
-        (node.name in _ARITHMETIC or node.name == "integer_pow")
+        node.name in {*_ARITHMETIC, *_COMPARISONS, "integer_pow"}
         and any(value in names for value in node.inputs)
         and all(value in names or value.literal is not None for value in node.inputs)
-        and all(value.aval.weak_type for value in (*node.inputs, *node.outputs))
-        and jnp.issubdtype(node.outputs[0].aval.dtype, jnp.floating)
+        and all(value.aval.weak_type for value in node.inputs)
+        and jnp.issubdtype(node.inputs[0].aval.dtype, jnp.floating)
     )
 
 
@@ -131,7 +150,10 @@ class _Outline:
     as a literal.
     """
 
-    def __init__(self, graph: Graph, numbers: Mapping[Value, np.ndarray]) -> None:
+    def __init__(
+        self, graph: Graph, numbers: Mapping[Value, np.ndarray], differentiated: bool
+    ) -> None:
+        self._differentiated = differentiated
         self.operations: list[Hashable] = []
         self.numbers: list[np.ndarray] = []
         with np.errstate(all="ignore"):
@@ -158,6 +180,8 @@ class _Outline:
         def enter(jaxpr: Any, *arguments: Any) -> list[Any]:
             return self._walk(Graph.of(jaxpr), arguments, {})
 
+        if node.name in CUSTOM_RULES and self._differentiated:
+            self._note(derivative(node), [])
         if node.name in CALLS:
             return enter(params[CALLS[node.name]], *operands)
         if node.name == "cond":

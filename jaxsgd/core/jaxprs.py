@@ -35,11 +35,16 @@ class Value:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
-    """One application of the primitive of `equation`."""
+    """One application of the primitive of `equation`.
+
+    Attributes:
+        derivative: The fingerprint of its custom derivative, once that has been traced.
+    """
 
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
+    derivative: Any = None
 
     @property
     def name(self) -> str:

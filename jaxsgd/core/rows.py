@@ -1,9 +1,11 @@
 """Follow the rows of a batch through a graph, to see where they stay apart and where they meet."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxsgd.core.cuts import ELEMENTWISE, Cut, Part, cuts
+import jax
+
+from jaxsgd.core.cuts import Cut, Part, cuts
 from jaxsgd.core.jaxprs import Graph, Node, Value, scan_operands
 
 # These are linear in all their operands together, and these in any one.
@@ -24,6 +26,7 @@ class Flow:
         axes: The values of which each chunk can be computed alone, with the axis of their rows.
         cuts: The nodes that are computed a chunk at a time.
         bodies: For each scan among those, the flow through its body.
+        by_number: Those that pick each row by its own number, as `logits[arange(n), labels]` does.
         shares: The values that are sums of one share from each chunk, if `coupling` is `None`.
         coupling: The first node at which the rows meet in any other way than in a sum.
         has_offset: Whether something that is no such sum is added to one.
@@ -35,6 +38,8 @@ class Flow:
         self.shares = {value for value, part in parts.items() if part == "add"}
         self.cuts: dict[Node, Cut] = {}
         self.bodies: dict[Node, Flow] = {}
+        self.by_number: set[Node] = set()
+        self.made_by = {value: node for node in graph.nodes for value in node.outputs}
         self.coupling: Node | None = None
         self.has_offset = False
         for node in graph.nodes:
@@ -63,7 +68,45 @@ class Flow:
 
         if node.name == "scan" and not node.equation.effects:
             return self._cut_scan(node, axes)
+        if set(axes) <= {0, None} and self._picks_own_rows(node):
+            self.by_number.add(node)
+            return Cut((0,) * len(node.inputs), (0,))
         return max(filter(followed, cuts(node, self.rows)), key=followed, default=None)
+
+    def _picks_own_rows(self, node: Node) -> bool:
+        if not node.name.startswith(("gather", "scatter")):
+            return False
+        window, dropped, indexed, paired, _ = node.params["dimension_numbers"]
+        table, indices = node.inputs[:2]
+        joined = self.made_by.get(indices)
+        return bool(
+            table.shape[:1] == indices.shape[:-1][:1] == (self.rows,)
+            and indexed[:1] == dropped[:1] == (0,)
+            and not (paired or 0 in window)
+            and joined
+            and joined.name in ("concatenate", "stack")
+            and joined.params.get("dimension", joined.params.get("axis")) == len(indices.shape) - 1
+            and self._is_row_number(joined.inputs[0])
+        )
+
+    def _is_row_number(self, value: Value) -> bool:
+        """Whether every element is its own place along the first axis."""
+        if (node := self.made_by.get(value)) is None or value.shape[:1] != (self.rows,):
+            return False
+        match node.name:
+            case "iota":
+                return node.params["dimension"] == 0 and value.aval.dtype.itemsize >= 4
+            case "broadcast_in_dim" if node.params["broadcast_dimensions"][:1] == (0,):
+                return self._is_row_number(node.inputs[0])
+            case "reshape" if node.params["dimensions"] is None:
+                return self._is_row_number(node.inputs[0])
+            case "select_n":  # Indexing adds the length to a negative index, which this is not.
+                test = self.made_by.get(node.inputs[0])
+                is_sign = test and test.name == "lt" and test.inputs[0] is node.inputs[1]
+                return bool(
+                    is_sign and test and test.inputs[1].literal == 0
+                ) and self._is_row_number(node.inputs[1])
+        return False
 
     def _cut_scan(self, node: Node, axes: Sequence[int | None]) -> Cut | None:
         """A scan can be cut if every pass of its body keeps the rows apart."""
@@ -110,64 +153,14 @@ class Flow:
         return node.name in _LINEAR and sum(summed) == 1 and not (is_rounded or is_divisor)
 
 
-def coupling(graph: Graph, batch: Sequence[Value], rows: int) -> Node | None:
-    """Where the outputs stop being a sum of one term for each row; `None` if they are one."""
-    return _Indexed(graph.inlined(), dict.fromkeys(batch, 0), rows).coupling
+def coupling(function: Callable[[Any], Any], batch: Any) -> Node | None:
+    """Where `function(batch)` stops being a sum of one term for each row; `None` if it is one."""
+    graph = Graph.of(jax.make_jaxpr(lambda batch: function(batch))(batch)).inlined()
+    return _Indexed(graph, dict.fromkeys(graph.inputs, 0), graph.inputs[0].shape[0]).coupling
 
 
 class _Indexed(Flow):
-    """Also follows rows through `logits[arange(n), labels]`, which cannot be run on a chunk."""
+    """Takes any index that is not data for the rows' own numbers: `np.arange(n)` is a constant."""
 
-    def _choose(self, node: Node, axes: Sequence[int | None]) -> Cut | None:
-        if node.name == "gather" and list(axes) == [0, 0]:
-            numbers = node.params["dimension_numbers"]
-            if len(numbers.start_index_map) > 1 and numbers.start_index_map[0] == 0:
-                joined = next(x for x in self.graph.nodes if node.inputs[1] in x.outputs)
-                is_joined = joined.name in ("concatenate", "stack")
-                if is_joined and joined.inputs[0] not in self.axes and 0 not in numbers.offset_dims:
-                    return Cut((0, 0), (0,))
-        return super()._choose(node, axes)
-
-
-def accidental_pairs(graph: Graph, batch: Sequence[Value], rows: int) -> tuple[Any, Any] | None:
-    """The shapes of two arrays that broadcasting has paired row by row without being asked to.
-
-    That is a column such as labels of shape (n, 1) beside predictions of shape (n,). It counts as
-    asked for if either has been given its new axis by the user, as in `x[:, None]`.
-    """
-    flow = Flow(graph.inlined(), dict.fromkeys(batch, 0), rows)
-    made_by = {value: node for node in flow.graph.nodes for value in node.outputs}
-
-    def unbroadcast(value: Value) -> Value:
-        node = made_by.get(value)
-        is_stretched = node and node.name == "broadcast_in_dim" and 1 in node.inputs[0].shape
-        return node.inputs[0] if node and is_stretched else value
-
-    def is_asked_for(column: Value, other: Value) -> bool:
-        while node := made_by.get(column):
-            if node.name not in ELEMENTWISE:
-                is_turned = node.name in ("reshape", "transpose") and other in node.inputs
-                return node.name == "broadcast_in_dim" or is_turned
-            column = next((value for value in node.inputs if value in flow.axes), column)
-            if made_by.get(column) is node:
-                break
-        return False
-
-    for node in flow.graph.nodes:
-        operands = [x for x in node.inputs if x in flow.axes] if node.name in ELEMENTWISE else []
-        for value in operands:
-            raised = made_by.get(value)
-            if not raised or raised.name != "broadcast_in_dim" or raised.inputs[0] not in flow.axes:
-                continue
-            (vector,) = raised.inputs
-            # An operator raises the rank of its operand within the same call from the user's code.
-            same_call = raised.equation.source_info.traceback is node.equation.source_info.traceback
-            is_raised = (
-                len(vector.shape) < len(value.shape) and flow.axes[value] > flow.axes[vector]
-            )
-            if is_raised and (same_call or value.shape == node.outputs[0].shape):
-                columns = (unbroadcast(x) for x in operands if flow.axes[x] < flow.axes[value])
-                for column in columns:
-                    if 1 in column.shape and not is_asked_for(column, vector):
-                        return column.shape, vector.shape
-    return None
+    def _is_row_number(self, value: Value) -> bool:
+        return value not in self.axes

@@ -6,7 +6,7 @@ a name, so nothing that is kept between calls can reach them.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +18,8 @@ from jaxsgd.core.floats import Formulas, compute_the_same
 from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, float, complex
+_FEW = 4
+_SPECIAL = 0.0, 1.0  # Code often has a shortcut for these.
 
 
 @jax.tree_util.register_static
@@ -38,7 +40,10 @@ class FloatHandle(Handle):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LibraryHandle(Handle):
-    """Stands for a library's function that takes the floats of a call, and that nobody edits."""
+    """Stands for a library's function that takes the floats of a call.
+
+    Nobody edits it, so how it treats a real float needs checking only once.
+    """
 
 
 class Fixed(float):
@@ -46,11 +51,15 @@ class Fixed(float):
 
 
 class NeedsValues(Exception):
-    """The user's code must see these floats, which differ by configuration, as Python floats."""
+    """The user's code must see these floats, which differ by configuration, as Python floats.
 
-    def __init__(self, names: list[str]) -> None:
+    Attributes:
+        only: The one value for which that is so, as when a weight decay of 0 skips a step.
+    """
+
+    def __init__(self, names: list[str], only: float | None = None) -> None:
         super().__init__(names)
-        self.names = names
+        self.names, self.only = names, only
 
 
 class Signature(NamedTuple):
@@ -121,31 +130,36 @@ def trace_call(signature: Signature, objects: Mapping[str, Any], *, differentiat
         formulas, graph = Formulas.take(graph, inputs)
         return Trace(graph, formulas, structure, known)
 
+    def agrees(found: Trace, values: dict[str, float]) -> bool:
+        """Whether real floats give what `found` gives with these values."""
+        graph, structure = _graph(signature, first | values, [])
+        numbers = found.formulas.compute(values)
+        with _in_modes(signature.modes):
+            is_same = compute_the_same(found.graph, numbers, graph, differentiated=differentiated)
+        return is_same and found.structure == structure
+
     def faithful(traced: list[str]) -> Trace | None:
-        """The trace with these floats as inputs, if real ones give the same at the extremes."""
+        """The trace with these floats as inputs, if real ones give the same."""
         try:
             found = trace(traced)
         except Exception:  # If real floats fail too, their error is the one to show.
             return None
         if len(floats) == len(signature.handles):  # Only our own code has run.
             return found
-        code = [getattr(objects[handle.name], "__code__", None) for handle in signature.handles]
-        is_editable = not any(isinstance(x, LibraryHandle) for x in signature.handles)
-        configs = _extremes([floats[name] for name in traced])
-        for config in configs:
-            values = _at({name: floats[name] for name in traced}, config)
-            checked = signature, found.fingerprint, *code, *values.items()
-            # One real trace in every call shows an edit to the user's code that only floats reach.
-            is_renewed = config == configs[-1] and is_editable
-            if is_renewed or not CACHE.get(checked):
-                graph, structure = _graph(signature, first | values, [])
-                numbers = found.formulas.compute(values)
-                is_alike = found.fingerprint is not None and found.structure == structure
-                if not (is_alike and compute_the_same(found.graph, numbers, graph)):
-                    return None
-                if not is_renewed:
-                    CACHE.setdefault(checked, True)
-        return found
+        if found.fingerprint is None:
+            return None
+        library = [objects[x.name] for x in signature.handles if isinstance(x, LibraryHandle)]
+        chosen, verdicts = {name: floats[name] for name in traced}, []
+        for values in (_at(chosen, config) for config in telling(chosen.values())):
+            key = signature, found.fingerprint, *library, *values.items()
+            if not library or (verdict := CACHE.get(key)) is None:
+                verdict = agrees(found, values)
+            verdicts.append((values, CACHE.setdefault(key, verdict) if library else verdict))
+        failed = [values for values, verdict in verdicts if not verdict]
+        for name, value in (item for values in failed for item in values.items()):
+            if value in _SPECIAL and len(failed) < len(verdicts) and (floats[name] != value).any():
+                raise NeedsValues([name], only=value)
+        return None if failed else found
 
     if floats and (found := faithful(list(floats))):
         return found
@@ -155,6 +169,25 @@ def trace_call(signature: Signature, objects: Mapping[str, Any], *, differentiat
     if len(swept) < len(floats) and (found := faithful(swept)):
         return found
     raise NeedsValues([name for name in swept if not faithful([name])] or swept)
+
+
+def telling(floats: Iterable[np.ndarray]) -> list[int]:
+    """Configurations that show the most of how code treats some floats. A plain grid needs two.
+
+    They have the lowest, the highest and the least positive value of each, and any 0 or 1. Of
+    a few configurations, all are taken.
+    """
+    found: list[int] = []
+    swept = [x for x in floats if x.ndim and x.min() < x.max()]
+    if swept and len(swept[0]) <= _FEW:
+        return list(range(len(swept[0])))
+    for x in swept:
+        found += int(x.argmin()), len(x) - 1 - int(x[::-1].argmax())
+    for x in swept:
+        for value in (*_SPECIAL, x.min(where=x > 0, initial=np.inf)):
+            if value not in x[found] and (places := np.flatnonzero(x == value)).size:
+                found.append(int(places[0]))
+    return sorted(set(found)) or [0]
 
 
 def _graph(
@@ -189,13 +222,6 @@ def _holds_constants(node: Node) -> bool:
 
 def _at(floats: Mapping[str, np.ndarray], config: int) -> dict[str, float]:
     return {name: float(x[config] if x.ndim else x) for name, x in floats.items()}
-
-
-def _extremes(floats: Sequence[np.ndarray]) -> list[int]:
-    """Configurations that have the lowest and the highest of each float. A grid needs two."""
-    swept = [values for values in floats if values.ndim and values.min() < values.max()]
-    ends = {int(at) for x in swept for at in (x.argmin(), len(x) - 1 - x[::-1].argmax())}
-    return sorted(ends) or [0]
 
 
 @contextlib.contextmanager

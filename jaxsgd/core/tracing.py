@@ -272,10 +272,13 @@ def boundary(
     return decorate
 
 
-@boundary()
-def apply(function: Any, *args: Any) -> Any:
-    """Call the function of a handle."""
-    return function(*args)
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of the user's. As an argument of a `Partial`, it can be a handle."""
+    # New containers, since a loss may change the ones that it is given, as Equinox does.
+    return function(*jax.tree.map(lambda leaf: leaf, args), **kwargs)
+
+
+apply = boundary()(invoke)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,11 +16,20 @@ from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching, draw, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.probes.moments import NoExamples, chunk_size, example_moments, moments, require_examples
+from jaxsgd.probes import fixed_rows
+from jaxsgd.probes.moments import (
+    NoExamples,
+    chunk_size,
+    example_moments,
+    is_mean,
+    moments,
+    require_examples,
+)
 from jaxsgd.training.problem import Problem, declared
 from jaxsgd.training.settings import MAX_BATCH_SIZE
 
 _EXAMPLES = 4096
+_SAMPLE = 64  # The rows on which to check that the loss is a mean.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -189,18 +198,29 @@ def as_draws(draws: int) -> int:
 
 def _gradient_noise(meter: Meter, point: Point, draws: int) -> GradientNoise:
     rows = point.problem.rows
-    variances, norms = meter(_leaf_moments, point, None if rows else draws)
+    is_scaled, variances, norms = meter(_leaf_moments, point, None if rows else draws)
+    if not is_scaled:
+        raise NoExamples(
+            "the loss is not a mean of one term for each row: it changes with their number, as a "
+            "sum does. Divide it by the number of rows in the batch."
+        )
     names = [f"params{jax.tree_util.keystr(p)}" for p, _ in jax.tree.leaves_with_path(point.params)]
     by_name = (dict(zip(names, map(float, x), strict=True)) for x in (variances, norms))
     return GradientNoise(next(by_name), next(by_name), rows or draws, bool(rows))
 
 
 def _leaf_moments(point: Point, draws: int | None) -> tuple[Any, ...]:
-    """Each leaf's variance and squared norm: exact over a table, or else estimated from draws."""
+    """Whether the loss is a mean, and each leaf's variance and squared norm.
+
+    They are exact over a table, or else estimated from draws.
+    """
+    is_scaled = True
     if draws is None or "batch_size" in declared(point.problem, "data"):
-        several = sized(point, point.problem.rows or 2)
-        batch = draw(several, point.key, None, "replacement")
-        require_examples(several.problem, point.params, point.state, batch, point.key)
+        several = sized(point, _SAMPLE)
+        batch = fixed_rows(point.problem, _SAMPLE, draw(several, point.key, None, "replacement"))
+        at = point.params, point.state, batch, point.key
+        require_examples(point.problem, *at)
+        is_scaled = is_mean(point.problem, *at) if point.problem.rows else True
     point = sized(point, 1)
     problem, params, state, key, _ = point
     if draws is None:
@@ -211,7 +231,7 @@ def _leaf_moments(point: Point, draws: int | None) -> tuple[Any, ...]:
     pairs = zip(jax.tree.leaves(found.mean), jax.tree.leaves(found.variances), strict=True)
     leaves = [found._replace(mean=mean, variances=variance) for mean, variance in pairs]
     values = (leaf.estimates() if draws else (leaf.variance, leaf.squared_norm) for leaf in leaves)
-    return tuple(zip(*values, strict=True))
+    return is_scaled, *zip(*values, strict=True)
 
 
 def _spreads(point: Point, batch_size: int, sampling: str, draws: int) -> jax.Array:

@@ -66,7 +66,9 @@ def nan(run: Records) -> Verdict:
 
 def divergence(run: Records) -> Verdict:
     """A small rise may be the noise of the first batch, so a doubling dates the onset."""
-    if not run.diverged:
+    late = run.loss[len(run.loss) // 2 :]
+    is_rising = len(late) >= _FEW and (late[1:] > late[:-1]).all()
+    if not (run.diverged or (is_rising and late[-1] > 10 * abs(run.loss[0]) > 0)):
         return None
     for name in ("train_loss", *run.exact):
         known = np.isfinite(run.history[name])

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxsgd.core.chunks import even_size
-from jaxsgd.core.jaxprs import Graph
 from jaxsgd.core.rows import coupling
 from jaxsgd.core.trees import PyTree
 from jaxsgd.training.data import count_rows, shared_rows
 from jaxsgd.training.precision import widen
-from jaxsgd.training.problem import Problem, with_batch_size
+from jaxsgd.training.problem import Problem, declared, with_batch_size
 
 _CHUNK_ELEMENTS = 2**22  # Gradient entries held at once: 16 MB in float32.
 _CACHED_ELEMENTS = 2**19  # A CPU passes over a chunk several times, so it should stay in the cache,
@@ -66,14 +65,28 @@ def require_examples(
     if (rows := shared_rows(batch) or 0) < 2:
         return
     problem = with_batch_size(problem, rows)
-    graph = Graph.of(jax.make_jaxpr(lambda x: problem.objective(params, state, x, key)[0])(batch))
-    if node := coupling(graph, graph.inputs, rows):
+    if node := coupling(lambda rows: problem.objective(params, state, rows, key)[0], batch):
         raise NoExamples(
             f"the loss is not a mean of one term for each row: its rows meet at {node.name}, as "
             "they do in batch statistics or in a division by the sum of a mask. So one example has "
             "no gradient of its own. Measure whole batches with diagnostics.batch_variance, or "
-            "divide by a fixed count."
+            "divide by the number of rows times a constant."
         )
+
+
+def is_mean(problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
+    """Whether a batch's loss is the mean of its rows' losses, and not their sum or a multiple."""
+    rows = count_rows(batch)
+
+    def alone(item: tuple[PyTree, jax.Array]) -> jax.Array:
+        row = jax.tree.map(lambda leaf: leaf[None], item[0])
+        return with_batch_size(problem, 1).objective(params, state, row, item[1])[0]
+
+    each = jax.lax.map(alone, (batch, jax.random.split(key, rows)), batch_size=chunk_size(params))
+    whole = with_batch_size(problem, rows).objective(params, state, batch, key)[0]
+    # With dropout the two differ by chance, and in half precision by rounding.
+    chance = 8 * each.std() / rows**0.5 if "key" in declared(problem, "loss") else 0
+    return ~(jnp.abs(whole - each.mean()) > chance + 0.1 * jnp.abs(each).mean())
 
 
 def example_moments(

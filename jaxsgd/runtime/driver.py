@@ -21,6 +21,8 @@ from jaxsgd.runtime.tiles import Task, Worker, has_equal_intervals, run_task
 from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.storage.writer import Writer
 
+_POLL_SECONDS = 0.1
+
 
 def run(plan: Plan, run_table: RunTable, writer: Writer | None, progress: bool | None) -> None:
     """Finish every run that the table lacks. What is done by an interruption is in the table."""
@@ -121,10 +123,14 @@ class _Round:
         try:
             with concurrent.futures.ThreadPoolExecutor(len(self._devices), "jaxsgd") as pool:
                 try:
-                    workers = pool.map(self._work, self._devices)
+                    workers = [pool.submit(self._work, device) for device in self._devices]
                     # Only now: the pool would not wait for a thread that Ctrl-C caught starting.
                     self._begun.set()
-                    list(workers)
+                    # A wait with no timeout misses a signal that comes just as it begins.
+                    while concurrent.futures.wait(workers, _POLL_SECONDS).not_done:
+                        pass
+                    for worker in workers:
+                        worker.result()
                 finally:
                     self._halt.set()
                     self._begun.set()

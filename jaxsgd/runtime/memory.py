@@ -24,5 +24,6 @@ def require_memory(needed: int, runs: int) -> None:
     if needed > (free := free_bytes()):
         raise MemoryError(
             f"{runs:,} runs need about {show_bytes(needed)} of memory, and {show_bytes(free)} is "
-            "free. Use fewer points or seeds, a larger record_every, or keep_params=False."
+            "free. Use fewer points or seeds, a larger record_every, or keep_params=False. "
+            "If one run is too large, use fewer rows in a batch or an evaluation set."
         )

@@ -13,7 +13,7 @@ import numpy as np
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.jaxprs import nbytes
 from jaxsgd.core.memory import show_bytes
-from jaxsgd.core.traces import NeedsValues, Signature
+from jaxsgd.core.traces import NeedsValues, Signature, telling
 from jaxsgd.core.tracing import Scope, Tracing
 from jaxsgd.engines.choice import ENGINES, choose
 from jaxsgd.engines.interface import Engine, Tile
@@ -183,11 +183,12 @@ class _Tracer:
             yield self._program(space, points)
             return
         except NeedsValues as needed:
-            parts, names = list(points.make_static(needed.names)), " and ".join(needed.names)
-        if len(parts) > 1:
+            names, only = needed.names, needed.only
+        parts = list(points.make_static(names, only))
+        if len(parts) > 1 and only is None:
             self.notes[
-                f"{names} cannot be traced: {space.name} or the problem needs the value in "
-                "Python. Each value gets a compilation of its own. The schedules in "
+                f"{' and '.join(names)} cannot be traced: {space.name} or the problem needs the "
+                "value in Python. Each value gets a compilation of its own. The schedules in "
                 "jaxsgd.schedules, and jnp.where in place of if, avoid that."
             ] = None
         for part in parts:
@@ -213,7 +214,9 @@ class _Tracer:
             spare = values.keys() - {*self._accepted, "batch_size"} if takes_any else ()
             return {n: x for n, x in (offered | values).items() if n in declared or n in spare}
 
-        for index in _telling(points):  # Traced values escape the factory's own checks.
+        for index in telling(
+            points.floats.values()
+        ):  # Traced values escape the factory's own checks.
             as_optimizer(space.factory(**arguments(points.at(index))))
         optimizer = Optimizer.from_factory(space.factory, arguments(values), tracing)
         recipe = Recipe(
@@ -226,12 +229,6 @@ class _Tracer:
         program, scope = tracing.build(recipe, functools.partial(Program, recipe, optimizer))
         arrays = to_plain([list(scope.arrays.values()), problem])
         return _Found(points, settings, program, scope, arrays)
-
-
-def _telling(points: Points) -> set[int]:
-    """The configurations that have the lowest, the highest and the least positive of each float."""
-    ranked = (y for x in points.floats.values() for y in (x, -x, np.where(x > 0, x, np.inf)))
-    return {int(values.argmin()) for values in ranked}
 
 
 def _factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:

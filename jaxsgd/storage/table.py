@@ -129,9 +129,9 @@ class GroupRuns:
 
     def subset(self, configs: np.ndarray, seeds: np.ndarray) -> "GroupRuns":
         """Some of the runs, without their carries."""
-        floats = {name: values[configs] for name, values in self.points.floats.items()}
-        points = Points(self.points.indices[configs], self.points.static, floats)
-        group_runs = dataclasses.replace(self, points=points, seed_count=len(seeds))
+        group_runs = dataclasses.replace(
+            self, points=self.points.subset(configs), seed_count=len(seeds)
+        )
         runs = np.ix_(configs, seeds)
         group_runs.history, group_runs.outcomes = (
             [x[runs] for x in part] for part in (self.history, self.outcomes)

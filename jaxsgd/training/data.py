@@ -46,6 +46,19 @@ def to_device(data: PyTree, name: str) -> PyTree:
     return jax.device_put(to_host(data, name))
 
 
+def with_columns_of(data: PyTree, rows: PyTree) -> PyTree:
+    """`rows`, with the columns of each table in the order that its partner in `data` has them."""
+    if hasattr(data, "columns") and hasattr(rows, "columns"):
+        order, own = list(data.columns), list(rows.columns)
+        return rows[order] if order != own and set(order) == set(own) else rows
+    if type(rows) is dict and isinstance(data, Mapping):
+        return {name: with_columns_of(data.get(name), part) for name, part in rows.items()}
+    is_paired = isinstance(rows, tuple | list) and isinstance(data, tuple | list)
+    if is_paired and len(rows) == len(data) and any(hasattr(part, "columns") for part in rows):
+        return getattr(rows, "_make", type(rows))(map(with_columns_of, data, rows))
+    return rows
+
+
 def count_rows(data: PyTree) -> int:
     """The length of the row axis."""
     return jax.tree.leaves(data)[0].shape[0]
@@ -67,6 +80,11 @@ def take_rows(data: PyTree, rows: jax.Array) -> PyTree:
 def _to_array(leaf: object, name: str) -> jax.Array | np.ndarray:
     if isinstance(leaf, jax.Array):
         return leaf
+    if np.ma.is_masked(leaf):
+        raise ValueError(
+            f"{name} has masked entries, whose hidden values would be trained on. Fill them in "
+            "with .filled(...), and pass the mask as another leaf if the loss needs it."
+        )
     try:
         array = np.asarray(leaf)
         if array.dtype == object:
@@ -116,8 +134,8 @@ def _check_resolution(array: np.ndarray, converted: np.ndarray, name: str) -> No
             where = f"[:, {', '.join(map(str, column))}]" if array.ndim > 1 else ""
             raise ValueError(
                 f"{name}{where} runs from {low[column]} to {high[column]}, which {converted.dtype} "
-                "cannot tell apart well. Centre it by subtracting its mean, or call "
-                'jax.config.update("jax_enable_x64", True) first.'
+                "cannot tell apart well. Centre it by subtracting its mean. If the differences do "
+                "not matter, convert it with .astype(np.float32)."
             )
 
 

@@ -14,6 +14,7 @@ BLOW_UP = 1e3
 # A random walk from near zero, or a loss that follows a rising rate, grows by less than this over
 # the last three quarters of a run.
 _GROWTH = 300.0
+_FEW_STEPS = 16  # In a run no longer than this, the early losses may all be small by chance.
 
 
 class Guard(NamedTuple):
@@ -44,12 +45,13 @@ class Guard(NamedTuple):
             early=jnp.where(is_power, self.recent, self.early),
         )
 
-    def has_blown_up(self, loss: jax.Array) -> jax.Array:
+    def has_blown_up(self, loss: jax.Array, step: jax.Array) -> jax.Array:
         """Whether a final loss is far above the initial one, and either large or still growing."""
         loss = loss.astype(self.reference.dtype)
         initial = jnp.fmax(jnp.abs(self.first_loss), self.reference)
+        has_trend = (step > _FEW_STEPS) & (initial > 0) & (self.early > 0)
+        is_growing = has_trend & (loss > _GROWTH * self.early)
         initial = jnp.where(initial > 0, initial, self.early)  # Zero has no scale.
-        is_growing = (self.early > 0) & (loss > _GROWTH * self.early)
         return ~jnp.isfinite(loss) | (loss > BLOW_UP * initial) & ((loss > BLOW_UP) | is_growing)
 
 

@@ -11,7 +11,7 @@ import optax
 from jax.tree_util import Partial
 
 from jaxsgd.core.traces import LibraryHandle
-from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.rule import is_built_in
 
@@ -68,7 +68,7 @@ class Optimizer:
         assemble = functools.partial(jax.tree.unflatten, structure)
         if is_built_in(optimizer):
             return cls(Partial(_itself, assemble(leaves)))
-        make = Partial(_call, tracing.refer("<optimizer>", assemble), leaves)
+        make = Partial(invoke, tracing.refer("<optimizer>", assemble), leaves)
         return cls(make, isinstance(optimizer, _Evaluated))
 
     @classmethod
@@ -81,7 +81,7 @@ class Optimizer:
             factory is known for module in (optax, optax.contrib) for known in vars(module).values()
         ):
             handle = LibraryHandle(handle.name)
-        make = Partial(_call, handle, **arguments)
+        make = Partial(invoke, handle, **arguments)
         built_in, is_evaluated = tracing.evaluate(_inspect, make) or (None, True)
         return cls(make, is_evaluated) if built_in is None else cls(Partial(_itself, built_in))
 
@@ -92,7 +92,7 @@ class Optimizer:
         self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
         """The updates and the next state. Functions among `extra` must be `Partial`s."""
-        extra = extra if self.make.func is _call else {}  # Ours read none of it.
+        extra = extra if self.make.func is invoke else {}  # Ours read none of it.
         return _update(self.make, grads, opt_state, params, extra)
 
     def eval_params(self, opt_state: optax.OptState, params: PyTree) -> PyTree:
@@ -118,10 +118,6 @@ def _refer(name: str, value: Any, tracing: Tracing) -> Any:
 
 def _itself(optimizer: Any) -> Any:
     return optimizer
-
-
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _inspect(make: Callable[[], Any]) -> tuple[Any, bool]:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxsgd.core.broadcasting import accidental_pairs
 from jaxsgd.core.jaxprs import Graph
-from jaxsgd.core.rows import accidental_pairs
 from jaxsgd.core.traces import Handle
-from jaxsgd.core.tracing import Tracing, boundary
+from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
-from jaxsgd.training.data import count_rows, is_loader, shared_rows, to_device
+from jaxsgd.training.data import count_rows, is_loader, shared_rows, to_device, with_columns_of
 
 _ROLES = "init", "loss", "evaluate", "data"
 _GIVEN = {"key", "training"}  # The loop gives these to the functions that declare them.
@@ -79,7 +79,8 @@ class Problem:
                 '"full", for example.'
             )
         vars(self)["eval_data"] = {
-            name: to_device(rows, f"eval_data[{name!r}]") for name, rows in sets.items()
+            name: to_device(with_columns_of(self.data, rows), f"eval_data[{name!r}]")
+            for name, rows in sets.items()
         }
         if self._holds_rows:
             vars(self)["data"] = to_device(self.data, "data")
@@ -170,11 +171,17 @@ class Problem:
         """One of the functions, with the hyperparameters that it declares."""
         known = {**self.hyperparams, **extra}
         chosen = {name: known[name] for name in declared(self, role) if name in known}
-        return Partial(_call, getattr(self, role), **chosen)
+        return Partial(invoke, getattr(self, role), **chosen)
 
 
 def with_handles(problem: Problem, tracing: Tracing) -> Problem:
     """A plain `Problem` with handles in place of the user's functions and values."""
+    for name in ("initialize", "objective", "metrics", "draw"):
+        if getattr(type(problem), name) is not getattr(Problem, name):
+            raise TypeError(
+                f"{type(problem).__name__} overrides Problem.{name}, which compiled programs do "
+                "not call. Put that code in the problem's init, loss, evaluate or data function."
+            )
     referred = Problem.tree_unflatten(*reversed(problem.tree_flatten()))
     fields = vars(referred)
     for role in _ROLES:
@@ -244,11 +251,6 @@ def is_traced(value: Any) -> bool:
 def _is_child(value: object) -> bool:
     is_table = isinstance(value, np.ndarray | jax.Array) and value.ndim > 0
     return is_table or is_traced(value) or isinstance(value, Handle)
-
-
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # New containers, since a loss may change the ones that it is given, as Equinox does.
-    return function(*jax.tree.map(lambda leaf: leaf, args), **kwargs)
 
 
 def _refuse_accidental_pairs(graph: Graph, function: Any, model: Any, batch: PyTree) -> None:

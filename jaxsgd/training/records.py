@@ -25,11 +25,11 @@ from jaxsgd.training.step import (
     Carry,
     RunSpec,
     Snapshot,
+    epoch_loss,
     gradient,
     over_sample,
     sample_loss,
     step,
-    table_loss,
 )
 
 Record = dict[str, jax.Array]
@@ -94,7 +94,7 @@ def with_probe_handles(settings: Settings, tracing: Tracing) -> Settings:
 def outcome(spec: RunSpec, carry: Carry, batch: PyTree = None) -> Outcome:
     """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
     loss = sample_loss(spec, carry, carry.params, batch)
-    diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss)
+    diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss, carry.step)
     if carry.loss_scale is not None or find_states(carry.opt_state, optax.ApplyIfFiniteState):
         diverged |= _is_stuck(spec, carry, batch)
     return Outcome(
@@ -130,10 +130,11 @@ def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
     best, plateau = carry.best, carry.plateau
     if best is not None and settings.keep_best:
         metric, sign = settings.keep_best
-        value = watched(metric)
         if metric == "train_loss":  # That is a mean over earlier parameters, not these.
             value = _current_loss(spec, carry, params, batch).astype(loss.dtype)
             value = jnp.where(is_sound(params, carry.state), value, jnp.nan)
+        else:
+            value = watched(metric)
         best = best.observe(Best(params, carry.state, carry.step, value), sign)
     if plateau is not None and settings.stop:
         known = settings.stop.metric != "train_loss" or carry.step > 0
@@ -186,8 +187,8 @@ def _evaluate(spec: RunSpec, params: PyTree, state: PyTree, name: str, rows: PyT
 
 
 def _current_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree) -> jax.Array:
-    if spec.problem.rows:
-        return table_loss(spec, carry, params)
+    if spec.settings.sampler:
+        return epoch_loss(spec, carry, params)
     return sample_loss(spec, carry, params, batch)
 
 

@@ -11,6 +11,7 @@ import optax
 from jax.tree_util import Partial
 
 from jaxsgd.core.chunks import in_chunks
+from jaxsgd.core.rows import coupling
 from jaxsgd.core.trees import PyTree, all_finite, like, select
 from jaxsgd.training.data import count_rows, shared_rows, take_rows
 from jaxsgd.training.monitors import Best, Guard, Plateau
@@ -229,15 +230,25 @@ def batch_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: 
     return _in_microbatches(spec, lambda x: _objective(spec, carry, x, key, params)[0], batch)
 
 
-def table_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
-    """The training loss of all the rows at `params`."""
-    key = stream_key(spec.seed, Stream.EVALUATION)
-    return in_chunks(
-        lambda rows: _objective(spec, carry, rows, key, params)[0],
-        spec.problem.data,
-        spec.settings.microbatch_size or spec.settings.eval_batch_size,
-        name="the loss of the training set",
-    )
+def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
+    """The mean batch loss of one epoch, all at `params`. A loss may rely on the batch size."""
+    sampler, key = spec.settings.sampler, stream_key(spec.seed, Stream.EVALUATION)
+    assert sampler is not None
+    sampler = sampler if sampler.mode == "fixed" else sampler._replace(mode="reshuffle")
+    size, (count, rest) = sampler.batch_size, divmod(sampler.rows, sampler.batch_size)
+    rows, weights = sampler.batches(0, sampler.cursor(0), count + bool(rest)), [size] * count
+    loss = functools.partial(batch_loss, spec, carry, params, key=key)
+    if rest:
+        if coupling(
+            lambda x: _objective(spec, carry, x, key, params)[0], fetch(spec, None, rows[0])
+        ):
+            weights += [rest]
+        else:  # Fill the last batch with copies of one row, and take their share away again.
+            filler = jnp.full(size, rows[0, 0])
+            last = jnp.where(np.arange(size) < rest, rows[-1], filler)
+            rows, weights = jnp.vstack([rows[:-1], last, filler]), [*weights, size, rest - size]
+    losses = jax.lax.map(lambda x: loss(fetch(spec, None, x)), rows)
+    return jnp.sum(losses * np.array(weights, losses.dtype)) / sampler.rows
 
 
 def _value(spec: RunSpec, carry: Carry, batch: PyTree, key: Any, params: PyTree) -> jax.Array:

@@ -10,11 +10,11 @@ from jax import lax
 
 from jaxsgd.core import chunks
 from jaxsgd.core.chunks import in_chunks
-from jaxsgd.core.jaxprs import Graph
 from jaxsgd.core.rows import coupling
 from jaxsgd.engines.cost import count_work
 
 ROWS, KEY = 61, jax.random.key(0)
+RBG = jax.random.key(0, impl="rbg")
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(ROWS, 6)).astype("f4"), RNG.integers(0, 3, ROWS).astype("i4")
 W, BY_ROW = RNG.normal(size=(6, 3)).astype("f4"), RNG.random(ROWS).astype("f4")
@@ -42,6 +42,13 @@ def normalized(x):
 MEANS = {
     "softmax": lambda w, x, y: xent(x @ w, y).mean() + jnp.sum(w**2),
     "indexed": lambda w, x, y: -jax.nn.log_softmax(x @ w)[jnp.arange(len(y)), y].mean(),
+    "indexed by NumPy": lambda w, x, y: -jax.nn.log_softmax(x @ w)[np.arange(ROWS), y].mean(),
+    "indexed in time": lambda w, x, y: jnp.mean(
+        jnp.sin(x[:, :, None] * w)[jnp.arange(ROWS)[:, None], jnp.arange(6), y[:, None]]
+    ),
+    "other keys": lambda w, x, y: jnp.mean(
+        x @ w * jax.vmap(lambda k: jax.random.normal(k, (3,)))(jax.random.split(RBG, ROWS))
+    ),
     "one hot": lambda w, x, y: jnp.mean((jax.nn.relu(x @ w) - jax.nn.one_hot(y, 3)) ** 2),
     "weights of its own": lambda w, x, y: xent(x @ w, y) @ BY_ROW / ROWS,
     "dropout": lambda w, x, y: xent(x * jax.random.bernoulli(KEY, 0.5, x.shape) @ w, y).mean(),
@@ -75,6 +82,7 @@ COUPLED = {
     "by class": lambda w, x, y: jnp.mean(
         jax.ops.segment_sum(xent(x @ w, y), y, 3) / (1 + jnp.zeros(3).at[y].add(1))
     ),
+    "indexed backwards": lambda w, x, y: jnp.mean(((x @ w)[ROWS - 1 - y, y] - x[:, 0]) ** 2),
     "neighbours": lambda w, x, y: jnp.mean(jnp.diff(x @ w, axis=0) ** 2),
     "running": lambda w, x, y: jnp.mean(jnp.cumsum(x @ w, 0) * BY_ROW[:, None]),
     "first row": lambda w, x, y: jnp.mean((x @ w - x[0] @ w) ** 2),
@@ -113,8 +121,8 @@ def test_values_and_gradients_are_those_of_one_call(name):
 
 @pytest.mark.parametrize("name", MEANS | COUPLED)
 def test_only_a_mean_over_rows_has_no_coupling(name):
-    graph = Graph.of(jax.make_jaxpr((MEANS | COUPLED)[name])(W, X, Y))
-    assert (coupling(graph, graph.inputs[1:], ROWS) is None) == (name in MEANS)
+    found = coupling(lambda table: (MEANS | COUPLED)[name](jnp.asarray(W), *table), (X, Y))
+    assert (found is None) == (name in MEANS)
 
 
 class Net(nn.Module):
@@ -143,6 +151,14 @@ def test_a_masked_loss_of_common_layers_holds_only_a_chunk():
 
     assert_close(jax.jit(chunked)(params, table), jax.jit(gradient)(params, table))
     assert largest(chunked, params, table) < largest(gradient, params, table) / 25
+
+
+def test_indexing_each_row_by_its_number_holds_only_a_chunk():
+    both = jax.value_and_grad(MEANS["indexed"])
+    w, *table = (
+        jax.ShapeDtypeStruct(*x) for x in (((6, 999), "f4"), ((5000, 6), "f4"), ((5000,), "i4"))
+    )
+    assert largest(lambda w, t: in_chunks(lambda t: both(w, *t), t, 10, name=""), w, table) < 10**5
 
 
 def test_an_auc_holds_one_score_for_each_row():

@@ -54,6 +54,12 @@ FACTORIES = {
     ),
     "ours": (lambda x: sg.rmsprop(1e-6, x), [0.99999999, 0.9999]),
     "ours in a chain": (lambda x: optax.chain(sg.rmsprop(1e-6, x)), [0.99999999, 0.9999]),
+    "compared": (lambda x: optax.sgd(jnp.where(x < 1, 0.1, 0.0)), [0.9, 0.99999999, 1.0]),
+    "zero": (lambda x: sg.sgd(0.1 if isinstance(x, float) and x == 0 else 0.2), [-1.0, 0.0, 2.0]),
+    "between": (
+        lambda x: optax.sgd(0.1, x if isinstance(x, float) and 0 < x < 1 else None),
+        [0.0, 0.5, 0.7, 0.9, 1.0],
+    ),
     "tiny": (lambda x: optax.sgd(x * 1e49), [1e-50, 2e-50]),
 }
 
@@ -63,7 +69,7 @@ def test_a_sweep_and_train_equal_plain_optax(bowl, engine, name):
     factory, values = FACTORIES[name]
     result = sg.sweep(bowl, sg.grid(factory, x=values), seeds=1, steps=10, engine=engine)
     expected = [by_hand(factory(x), 10) for x in values]
-    np.testing.assert_allclose([result.params(i, 0) for i in range(2)], expected, rtol=1e-5)
+    np.testing.assert_allclose([result.params(i, 0) for i in result.configs], expected, rtol=1e-5)
     if engine == "xla":
         np.testing.assert_allclose(
             sg.train(bowl, factory(values[0]), steps=10).params, expected[0], 1e-5
@@ -87,23 +93,39 @@ def test_adam_moves_with_a_decay_that_float32_rounds_to_one(bowl, fit):
         lambda x: 2e8 * (1 - x),
     ],
 )
-def test_the_problem_sees_a_float_too(fit, slope):
-    problem = sg.Problem(lambda key: 0.0, lambda p, batch, x: -slope(x) * p)
+@pytest.mark.parametrize("in_rule", [False, True])
+def test_the_problem_sees_a_float_too(fit, slope, in_rule):
+    def loss(p, batch, x):
+        through = jax.custom_vjp(lambda p: p)
+        through.defvjp(lambda p: (p, None), lambda _, g: (slope(x) * g,))
+        return -through(p) if in_rule else -slope(x) * p
+
+    problem = sg.Problem(lambda key: 0.0, loss)
     found = fit(problem, sg.sgd, {"learning_rate": 0.5, "x": 0.99999999}, steps=1)
     assert found.params == pytest.approx(1, rel=1e-5)
 
 
-def test_an_edit_that_only_a_real_float_reaches_is_seen(bowl):
-    cfg = types.SimpleNamespace()
+@pytest.mark.parametrize("config", [0, 1])
+def test_an_edit_that_only_a_real_float_reaches_is_seen(bowl, config):
+    cfg, rates = types.SimpleNamespace(), [0.25, 0.5]
 
     def factory(rate):
-        return optax.sgd(rate / 2 if isinstance(rate, float) and cfg.halve else rate)
+        return optax.sgd(rate / 2 if isinstance(rate, float) and rate == cfg.halved else rate)
 
-    for cfg.halve, expected in ((False, 0.5), (True, 0.75)):
-        assert (
-            sg.sweep(bowl, sg.grid(factory, rate=[0.25, 0.5]), seeds=1, steps=1).params(1, 0)
-            == expected
-        )
+    for cfg.halved, share in ((None, 1), (rates[config], 0.5)):
+        result = sg.sweep(bowl, sg.grid(factory, rate=rates), seeds=1, steps=1)
+        assert result.params(config, 0) == 1 - share * rates[config]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shortcut_for_zero_costs_one_compilation_and_suits_a_store(bowl, tmp_path):
+    for decays in ([0.5, 0.25], [0.5, 0.0, 0.25, 0.125]):
+        space = sg.grid(optax.adamw, learning_rate=[0.1, 0.2], weight_decay=decays)
+        assert sg.plan(bowl, space, seeds=1, steps=3).compilations <= 2
+        result = sg.sweep(bowl, space, seeds=1, steps=3, store=tmp_path)
+    for config in result.configs:
+        expected = by_hand(optax.adamw(**result.hyperparams(config)), 3)
+        np.testing.assert_allclose(result.params(config, 0), expected, 1e-5)
 
 
 WARN = optax.noisy_sgd, optax.optimistic_adam  # With their defaults, these give a warning.

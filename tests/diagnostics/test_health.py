@@ -151,3 +151,9 @@ def test_the_running_median_mirrors_its_ends_and_takes_infinities():
     values = np.append(X[:50, 0], [np.inf] * 6)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(values, 4, mode="reflect"), 9)
     np.testing.assert_array_equal(running_median(values, 9), np.median(windows, axis=1))
+
+
+def test_a_loss_that_keeps_rising_is_found_before_it_has_blown_up(bowl):
+    run = sg.train(bowl, sg.sgd(2.05), steps=40)
+    assert not run.diverged
+    assert "divergence" in health(run).findings

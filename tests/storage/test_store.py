@@ -230,8 +230,11 @@ def test_a_result_is_saved_with_the_constants_that_it_ran_on(tmp_path):
 
 def test_a_changed_callback_is_refused(tmp_path):
     def run(value):
+        def read(config={"value": [value]}):  # noqa: B006
+            return config["value"][0]
+
         def data(key, step):
-            return jax.pure_callback(lambda: np.float32(value), np.float32(0))
+            return jax.pure_callback(lambda: np.float32(read()), np.float32(0))
 
         problem = sg.Problem(lambda key: 1.0, lambda p, x: (p - x) ** 2, data)
         sg.sweep(problem, SPACE, seeds=1, steps=2, store=tmp_path)

@@ -110,6 +110,13 @@ def test_rows_that_depend_on_each_other_have_no_noise_of_their_own(loss):
     assert "no formula" in repr(report)
 
 
+@pytest.mark.parametrize("count", [1, 32])
+def test_a_sum_over_rows_has_no_per_example_noise(count):
+    problem = sg.Problem(lambda key: 1.0, lambda p, x: jnp.sum(p * x) / count, np.arange(200.0))
+    with pytest.raises(ValueError, match="Divide it by the number of rows"):
+        sg.diagnostics.gradient_noise(problem)
+
+
 def test_a_set_that_cannot_be_cut_and_does_not_fit_is_refused(fit, monkeypatch):
     monkeypatch.setattr(chunks, "free_bytes", lambda device: 10**5)
     problem = evaluated(lambda p, x: {"loss": jnp.cumsum(p * x, axis=0).max()}, np.ones((2000, 50)))

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -120,14 +121,17 @@ def test_geometric_growth_is_divergence_however_small_the_loss(fit, start, rate,
     assert found.diverged
 
 
-@pytest.mark.parametrize(("start", "spread"), [(0.0, 1.0), (1e-6, 1.0), (0.0, 1e4)])
-def test_a_rise_to_a_noise_floor_is_not_divergence(start, spread):
+@pytest.mark.parametrize(
+    ("start", "spread", "steps"),
+    [*itertools.product([0.0, 1e-6], [1.0], [8, 17, 300]), (0.0, 1e4, 300)],
+)
+def test_a_rise_to_a_noise_floor_is_not_divergence(start, spread, steps):
     def loss(p, noise):
         return p**2 / 2 + noise * (p - jax.lax.stop_gradient(p))
 
     problem = sg.Problem(lambda key: start, loss, lambda key, step: spread * jax.random.normal(key))
     space = sg.grid(sg.sgd, learning_rate=[1e-4, 0.01, 0.5])
-    assert (sg.sweep(problem, space, seeds=200, steps=300).status == "ok").all()
+    assert (sg.sweep(problem, space, seeds=200, steps=steps).status == "ok").all()
 
 
 def test_rows_that_the_first_batch_missed_do_not_condemn_a_run(fit):
@@ -210,3 +214,13 @@ def test_a_pause_between_records_costs_no_patience():
     paused = sg.train(problem, optimizer, steps=10, **options)
     assert sg.resume(problem, optimizer, paused, steps=40).stopped_at == 28
     assert sg.train(problem, optimizer, steps=50, **options).stopped_at == 28
+
+
+@pytest.mark.parametrize("rows", [48, 50, 5])
+def test_the_best_training_loss_is_that_of_every_row_in_batches_of_the_usual_size(rows):
+    values = np.random.default_rng(0).normal(size=rows)
+    problem = sg.Problem(
+        lambda key: 3.0, lambda p, x: jnp.sum((p - x.reshape(16)) ** 2) / 16, values
+    )
+    best = sg.train(problem, sg.sgd(0.1), steps=6, batch_size=16, keep_best="train_loss").best
+    assert best.value == pytest.approx(np.mean((float(best.params) - values) ** 2), rel=1e-5)

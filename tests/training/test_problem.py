@@ -58,6 +58,7 @@ def test_a_problem_keeps_its_own_copy_of_the_data():
         ((X, [1, None, 1, 0, 1, 0]), "not numbers"),
         (([[1.0], [1.0, 2.0]], Y), "rows of different shapes"),
         ((X, Y + 2**40), "does not fit in int32"),
+        ((X, np.ma.masked_equal(Y, 0)), r"data\[1\] has masked entries"),
         ((X * 1e300, Y), "does not fit in float32"),
     ],
 )
@@ -150,6 +151,7 @@ def test_a_column_that_loses_nothing_is_accepted(column):
         lambda out, y: jnp.tanh(out) * (2 * y - 1),
         lambda out, y: jnp.where(out > 0, y, 0),
         lambda out, y: y[:, 0].reshape(-1, 1) - out,
+        lambda out, y: jnp.sum(y * out[:, None], axis=1, keepdims=True) - out,
         jax.jit(lambda out, y: y - out),
     ],
 )
@@ -175,6 +177,7 @@ def test_a_column_beside_a_vector_of_rows_is_refused(fit, error):
         lambda out, y: y - out[None, :],
         lambda out, y: y * out[:, None] - y.T,
         lambda out, y: out.reshape(-1, 1) - out,
+        lambda out, y: y.sum(axis=1, keepdims=True) + (y * out[:, None]).sum(axis=1),
         lambda out, y: y * out[:, None] - jnp.arange(6.0),  # Six columns are not the six rows.
     ],
 )
@@ -201,3 +204,37 @@ def test_pairs_that_are_asked_for_work(pairs):
 def test_an_optimizer_that_wants_a_gradient_for_each_example_is_refused(fit, factory, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(regression((X, Y)), factory, {}, steps=1)
+
+
+def test_a_method_that_would_be_ignored_is_refused():
+    class Penalized(sg.Problem):
+        def objective(self, *args, **kwargs):
+            return 0.0, None
+
+    with pytest.raises(TypeError, match=r"Penalized overrides Problem\.objective"):
+        sg.train(Penalized(lambda key: 1.0, lambda p, batch: p), sg.sgd(0.1), steps=1)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda logits, y: logits * jax.nn.one_hot(y, 2),
+        lambda logits, y: logits[jnp.arange(len(y)), y],
+    ],
+)
+def test_a_column_of_class_labels_is_refused(pick):
+    def run(labels):
+        loss = lambda w, batch: pick(batch[0] * w, batch[1]).mean()  # noqa: E731
+        return sg.train(
+            sg.Problem(lambda key: jnp.ones(2), loss, (X, labels)), sg.sgd(0.1), steps=1
+        )
+
+    assert not run(Y).diverged
+    with pytest.raises(ValueError, match=r"shapes \(6, 1.*\) and \(6,.*squeeze"):
+        run(Y[:, None])
+
+
+def test_the_columns_of_an_evaluation_table_are_matched_by_name():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    problem = regression((frame, Y), eval_data={"val": (frame[["b", "a"]][:3], Y[:3])})
+    np.testing.assert_array_equal(problem.eval_data["val"][0], X[:3])
