@@ -41,8 +41,8 @@ def comparisons(sizes, seeds, noise, repeats, truth=0.0, **options):
     for _ in range(repeats):
         val = noise(rng, *shape) + np.reshape(truth, (-1, 1))
         for name, values in {"val_loss": val, "test_loss": val + normal(rng, *shape) / 4}.items():
-            for book in result._ledger.books:
-                book.metrics()[name][..., -1] = values[book.points.indices]
+            for group_runs in result._run_table.groups:
+                group_runs.metrics()[name][..., -1] = values[group_runs.points.indices]
         yield result.compare("val_loss", **options)
 
 
