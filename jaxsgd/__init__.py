@@ -17,28 +17,31 @@ from jaxsgd.optimizers import (
     sgd,
 )
 from jaxsgd.results.comparison import Comparison
-from jaxsgd.results.result import Result
-from jaxsgd.runtime.halving import Halving
+from jaxsgd.results.result import Result, Winner
 from jaxsgd.runtime.planner import Plan
-from jaxsgd.spaces import Space, choice, grid, log_uniform, points, sample, uniform
+from jaxsgd.runtime.strategies import Halving
+from jaxsgd.spaces import Range, Space, choice, grid, log_uniform, points, sample, uniform
 from jaxsgd.storage.files import StoreError
-from jaxsgd.training.monitors import Stop
+from jaxsgd.training.monitors import Best, Stop
 from jaxsgd.training.optimizer import with_eval_params
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import OutOfData, Run
 
 __all__ = [
+    "Best",
     "Comparison",
     "Halving",
     "Interrupted",
     "OutOfData",
     "Plan",
     "Problem",
+    "Range",
     "Result",
     "Run",
     "Space",
     "Stop",
     "StoreError",
+    "Winner",
     "adagrad",
     "adam",
     "adamw",

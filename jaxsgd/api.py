@@ -7,34 +7,46 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from jaxsgd.core.checks import as_count
+from jaxsgd.core.tracing import Tracing
 from jaxsgd.results.result import Result
-from jaxsgd.runtime.driver import run
+from jaxsgd.results.runs import run_of
+from jaxsgd.runtime.driver import drive
 from jaxsgd.runtime.fingerprints import new_run_table
-from jaxsgd.runtime.halving import Halving
-from jaxsgd.runtime.planner import Plan, make_plan
-from jaxsgd.runtime.single import train_one
+from jaxsgd.runtime.groups import Request
+from jaxsgd.runtime.observers import Callback, LastCheckpoint, Observer, Saver, progress_bar
+from jaxsgd.runtime.planner import Plan, check_request, plan_run, plan_sweep
+from jaxsgd.runtime.pure import is_transformed, train_pure
+from jaxsgd.runtime.starts import Start
+from jaxsgd.runtime.strategies import AllAtOnce, ByRungs, Halving, Strategy
 from jaxsgd.spaces import Space
 from jaxsgd.storage.files import StoreError
-from jaxsgd.storage.reader import read_store
+from jaxsgd.storage.reader import read_store, stored_settings
+from jaxsgd.storage.table import RunTable
 from jaxsgd.storage.writer import open_store
-from jaxsgd.training.optimizer import as_optimizer
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import OutOfData, Run
 from jaxsgd.training.sampling import as_seed
-from jaxsgd.training.settings import count_steps, resolve
+from jaxsgd.training.settings import Settings
+
+Folder = str | os.PathLike[str]
+OnRecord = Callable[[dict[str, Any]], Any]
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a sweep. `result` holds what it had finished; the other runs are pending."""
+    """Ctrl-C stopped a call, and this has the work so far.
 
-    def __init__(self, result: Result) -> None:
-        super().__init__(
-            "the sweep was interrupted; this exception's `result` has what it finished"
-        )
-        self.result = result
+    Attributes:
+        run: From `train` or `resume`, the run up to where it was. `None` if it had not begun.
+        result: From `sweep`, the result, in which the unfinished runs are pending.
+    """
+
+    def __init__(self, result: Result | None = None, run: Run | None = None) -> None:
+        name = "result" if result else "run"
+        super().__init__(f"interrupted; this exception's `{name}` has the work so far")
+        self.result, self.run = result, run
 
 
 def train(
@@ -48,6 +60,10 @@ def train(
     seed: int | jax.Array = 0,
     record_every: int | None = None,
     probes: Sequence[Callable[..., Any]] = (),
+    store: Folder | None = None,
+    callback: OnRecord | None = None,
+    progress: bool | None = None,
+    engine: str = "auto",
     **options: Any,
 ) -> Run:
     """Train one model. The function is pure: it works under `jit`, `vmap` and `grad`.
@@ -63,6 +79,11 @@ def train(
         seed: Decides the initial parameters, the order of the rows and the keys of the steps.
         record_every: Steps between records. By default about an epoch, with at most 1,000 records.
         probes: Functions from `jaxsgd.probes`, or your own, to add to each record.
+        store: A folder for checkpoints. The same call goes on where it was killed, and so does one
+            with more steps.
+        callback: Is given each record as a dict of Python numbers: `step` and the metrics.
+        progress: Whether to show a bar. By default a long run does, on a terminal or in a notebook.
+        engine: `"auto"`, `"xla"` or `"lanes"`.
 
     Keyword Args:
         microbatch_size: Compute each batch's gradient in parts of this many rows, to save memory.
@@ -73,6 +94,9 @@ def train(
         stop: A `Stop` that ends the run at a target or on a plateau.
         sharding: A `NamedSharding` for the rows of each batch, to train data-parallel.
 
+    Raises:
+        Interrupted: On Ctrl-C. Its `run` is the run so far.
+
     >>> import jax.numpy as jnp
     >>> import jaxsgd as sg
     >>> problem = Problem(lambda key: 0.0, lambda p, x: jnp.mean((x - p) ** 2), [1.0, 2.0, 6.0])
@@ -80,17 +104,9 @@ def train(
     >>> round(float(run.params), 4), bool(run.diverged)
     (3.0, False)
     """
-    settings, steps = resolve(
-        problem,
-        steps=steps,
-        epochs=epochs,
-        batch_size=batch_size,
-        sampling=sampling,
-        record_every=record_every,
-        probes=probes,
-        **options,
-    )
-    return train_one(problem, optimizer, settings, as_seed(seed), steps, None)
+    options |= {"steps": steps, "epochs": epochs, "batch_size": batch_size, "sampling": sampling}
+    options |= {"record_every": record_every, "probes": probes}
+    return _train(problem, optimizer, seed, None, options, store, callback, progress, engine)
 
 
 def resume(
@@ -100,21 +116,30 @@ def resume(
     *,
     steps: int | None = None,
     epochs: float | None = None,
+    store: Folder | None = None,
+    callback: OnRecord | None = None,
+    progress: bool | None = None,
+    engine: str = "auto",
+    **options: Any,
 ) -> Run:
-    """Continue `run` for more `steps` or `epochs`, with its own seed and options.
+    """Continue `run` for more `steps` or `epochs`, with its own seed.
 
     It sees the rows and keys that one longer run would, and its history includes the earlier one.
+    The optimizer's schedule counts from the first step of the whole run, and is refused if it has
+    ended. The other arguments are those of `train`.
+
+    Args:
+        run: From `train`, `resume`, `Result.run` or an `Interrupted`.
+        **options: Options of `train` to change. A run that has stopped needs a new `stop`, or
+            `stop=None`, and goes on from where it stopped.
     """
+    start = Start.of(run, [0], options, is_branch=False)
+    check_request(problem, engine)
     sampler = run.settings.sampler
     if sampler and sampler.rows != problem.rows:
         raise ValueError(f"the run was on {sampler.rows} rows, and this is {problem}.")
-    expected = jax.eval_shape(lambda: as_optimizer(optimizer).init(run.carry.params))
-    if len({jax.tree.structure(tree) for tree in (expected, run.opt_state)}) > 1:
-        raise ValueError("the run's state is another optimizer's. Resume it with the same kind.")
-    more = count_steps(problem, run.settings.batch_size, steps, epochs)
-    return train_one(
-        problem, optimizer, run.settings, run.seed, as_count("steps", run.steps + more), run
-    )
+    options |= {"steps": steps, "epochs": epochs}
+    return _train(problem, optimizer, run.seed, start, options, store, callback, progress, engine)
 
 
 def sweep(
@@ -122,7 +147,9 @@ def sweep(
     spaces: Space | Mapping[str, Space],
     *,
     seeds: int | Sequence[int],
-    store: str | os.PathLike[str] | None = None,
+    start: Run | Result | None = None,
+    store: Folder | None = None,
+    callback: OnRecord | None = None,
     engine: str = "auto",
     progress: bool | None = None,
     halving: Halving | None = None,
@@ -133,21 +160,31 @@ def sweep(
 
     Each run equals `train` with the same seed and settings, up to rounding. A hyperparameter goes
     to each of the factory and the problem's functions that declares it, and `batch_size` also goes
-    to the loop. A factory that declares `total_steps` is given the length of the run.
+    to the loop. A factory that declares `total_steps` is given the length of the run, and one
+    that declares `start_step` is given the step at which it branches off `start`.
 
     Args:
         problem: What to optimize.
         spaces: A space from `grid`, `sample` or `points`, or a dict of named ones.
         seeds: A count, or a list.
-        store: A folder for results and checkpoints. The same call goes on where it stopped.
+        start: A `Run` that every run branches from, or a `Result` of one configuration that has
+            a run for each seed. `steps` or `epochs` are then further ones, and the other options
+            are its own unless they are given.
+        store: A folder for results and checkpoints. The same call goes on where it stopped, and so
+            does one with more steps.
+        callback: Is given each record of each run as a dict of Python numbers: `config`, `seed`,
+            `step` and the metrics.
         engine: `"auto"`, `"xla"` or `"lanes"`.
         progress: Whether to show a bar. By default a long sweep does, on a terminal or in a
             notebook.
         halving: A `Halving` that prunes the configurations that fall behind.
-        keep_params: Whether to keep each run's final parameters and state.
+        keep_params: Whether to keep each run's final parameters, and what it needs to go on.
         **options: The options of `train`: `steps` or `epochs`, `batch_size`, and so on. If
             `batch_size` is an axis, `steps` gives each configuration the same number of updates and
             `epochs` gives each the same number of examples.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `result` has the runs so far.
 
     >>> import jax.numpy as jnp
     >>> import jaxsgd as sg
@@ -156,31 +193,30 @@ def sweep(
     >>> result.status.values.ravel().tolist(), result.best("train_loss").hyperparams
     (['ok', 'ok', 'diverged'], {'learning_rate': 0.5})
     """
-    the_plan = make_plan(
+    the_plan = plan_sweep(
         problem,
         spaces,
         seeds,
         options,
+        start=start,
+        stored=_stored(store),
         engine=engine,
         halving=halving,
         keep_params=keep_params,
     )
+    observers = [] if callback is None else [Callback(callback, the_plan.seeds)]
     run_table = new_run_table(the_plan)
     try:
-        with (
-            contextlib.nullcontext()
-            if store is None
-            else open_store(_folder(store), run_table) as writer
-        ):
-            try:
-                run(the_plan, run_table, writer, progress)
-            except StoreError as error:
-                error.result = Result(run_table)
-                raise
+        _drive(the_plan, run_table, observers, store, progress, "sweep")
+    except StoreError as error:
+        if any((group_runs.reached >= 0).any() for group_runs in run_table.groups):
+            error.result = Result(run_table)
+        raise
     except KeyboardInterrupt:
-        raise Interrupted(Result(run_table)) from None
-    for group_runs in run_table.groups:
-        group_runs.drop_carries()
+        raise Interrupted(result=Result(run_table)) from None
+    if not keep_params:
+        for group_runs in run_table.groups:
+            group_runs.drop_carries()
     return Result(run_table)
 
 
@@ -189,7 +225,9 @@ def plan(
     spaces: Space | Mapping[str, Space],
     *,
     seeds: int | Sequence[int],
-    store: str | os.PathLike[str] | None = None,
+    start: Run | Result | None = None,
+    store: Folder | None = None,
+    callback: OnRecord | None = None,
     engine: str = "auto",
     progress: bool | None = None,
     halving: Halving | None = None,
@@ -200,15 +238,106 @@ def plan(
 
     The plan is for the whole request, whatever `store` holds already.
     """
-    return make_plan(
-        problem, spaces, seeds, options, engine=engine, halving=halving, keep_params=keep_params
+    return plan_sweep(
+        problem,
+        spaces,
+        seeds,
+        options,
+        start=start,
+        stored=_stored(store),
+        engine=engine,
+        halving=halving,
+        keep_params=keep_params,
     )
 
 
-def load(store: str | os.PathLike[str]) -> Result:
-    """Read a store, finished or not. It needs none of the code that made it, and runs none."""
-    return Result(read_store(_folder(store)))
+def load(store: Folder, *, like: Problem | None = None) -> Result:
+    """Read a store, finished or not. It needs none of the code that made it, and runs none of it.
+
+    Args:
+        like: A problem whose `init` gives the model's own classes, for the parameters and the
+            state to come back in. Without one they are dicts.
+    """
+    if not isinstance(like, Problem | None):
+        raise TypeError(f"like must be the jaxsgd.Problem of the store, got {type(like).__name__}.")
+    return Result(read_store(_folder(store)), like)
 
 
-def _folder(store: str | os.PathLike[str]) -> pathlib.Path:
+def _train(
+    problem: Problem,
+    optimizer: Any,
+    seed: Any,
+    start: Start | None,
+    options: dict[str, Any],
+    store: Folder | None,
+    callback: OnRecord | None,
+    progress: bool | None,
+    engine: str,
+) -> Run:
+    """Train one run: as one traced program under a transformation, and else as a sweep of one."""
+    check_request(problem, engine)
+    request, seed = Request(problem, 1, options, engine, True, start, []), as_seed(seed)
+    if is_transformed():
+        on_host = {"store": store, "callback": callback, "progress": progress or None}
+        on_host['engine="lanes"'] = engine if engine == "lanes" else None
+        for name in (name for name, given in on_host.items() if given is not None):
+            raise TypeError(f"{name} works on the host, so not under jit, vmap or grad.")
+        return train_pure(request, optimizer, seed)
+
+    last = LastCheckpoint()
+    error: BaseException | None = None
+    observers = [last] if callback is None else [last, Callback(callback, None)]
+    with Tracing() as tracing:
+        the_plan = plan_run(request._replace(stored=_stored(store)), optimizer, seed, tracing)
+        run_table = new_run_table(the_plan, may_be_stored=store is not None)
+        try:
+            _drive(the_plan, run_table, observers, store, progress, "train")
+        except (KeyboardInterrupt, StoreError) as caught:
+            error = caught
+    (group,), (group_runs,), first = the_plan.groups, run_table.groups, np.zeros(1, int)
+    run = start.runs[0] if start else None
+    if group_runs.reached.item() >= 0:
+        run = run_of(group_runs, last.checkpoint or group_runs.checkpoint(first, first), seed)
+    if sharding := group.settings.sharding:
+        run = jax.device_put(run, sharding.update(spec=jax.P()))
+    error = error or (group.loader.error if group.loader else None)
+    if isinstance(error, KeyboardInterrupt):
+        raise Interrupted(run=run) from None
+    if isinstance(error, StoreError):
+        error.run = run
+    if error:
+        raise error
+    assert run is not None
+    if run.steps < group_runs.steps:
+        raise OutOfData(run)
+    return run
+
+
+def _drive(
+    the_plan: Plan,
+    run_table: RunTable,
+    observers: Sequence[Observer],
+    store: Folder | None,
+    progress: bool | None,
+    name: str,
+) -> None:
+    strategy: Strategy = ByRungs(the_plan.halving) if the_plan.halving else AllAtOnce()
+    processes = jax.process_count() if name == "sweep" else 1
+
+    def steps_left() -> float:
+        return sum(map(strategy.steps_left, run_table.groups)) / processes
+
+    with contextlib.ExitStack() as stack:
+        if store is not None:
+            writer = stack.enter_context(open_store(_folder(store), run_table))
+            observers = [Saver(writer), *observers]
+        bar = stack.enter_context(progress_bar(progress, name, steps_left))
+        drive(the_plan, run_table, strategy, [*observers, *bar])
+
+
+def _stored(store: Folder | None) -> list[Settings]:
+    return [] if store is None else stored_settings(_folder(store))
+
+
+def _folder(store: Folder) -> pathlib.Path:
     return pathlib.Path(store).expanduser()

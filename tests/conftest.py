@@ -1,4 +1,5 @@
 import collections
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +8,25 @@ import optax
 import pytest
 
 import jaxsgd as sg
+from jaxsgd.runtime import driver
 
 Fit = collections.namedtuple("Fit", "params history diverged best stopped_at")
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The tasks that have been run."""
+    tasks, run_task = [], driver.run_task
+    monkeypatch.setattr(driver, "run_task", lambda t, *rest: tasks.append(t) or run_task(t, *rest))
+    return tasks
 
 
 @pytest.fixture

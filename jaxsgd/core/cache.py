@@ -1,8 +1,9 @@
 """What is kept from one call to the next. `jax.clear_caches()` empties it."""
 
 import collections
+import contextlib
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -23,6 +24,16 @@ MODES: tuple[Any, ...] = (
 def modes() -> tuple[Hashable, ...]:
     """The current value of each of `MODES`."""
     return tuple(mode.value for mode in MODES)
+
+
+@contextlib.contextmanager
+def in_modes(values: Sequence[Hashable]) -> Iterator[None]:
+    """Give each of `MODES` the value that it had when `modes` was called."""
+    with contextlib.ExitStack() as stack:
+        for mode, value in zip(MODES, values, strict=True):
+            if mode.value != value:
+                stack.enter_context(mode(value))
+        yield
 
 
 class _Cache:

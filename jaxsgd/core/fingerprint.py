@@ -10,15 +10,15 @@ import inspect
 import re
 import types
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
-from jaxsgd.core.jaxprs import Graph, Node, Value
+from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
 
 _ADDRESS = re.compile(r"(?: at )?0x[0-9a-f]{6,}")
 CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
@@ -76,6 +76,29 @@ def fingerprint(
         tokens.append((node.name, params, *map(read, node.inputs)))
         known.update((value, (number, place)) for place, value in enumerate(node.outputs))
     return Fingerprint((*tokens, *map(read, graph.outputs)))
+
+
+def outline(jaxpr: ClosedJaxpr | Jaxpr) -> str:
+    """The operations of a jaxpr, with their operands and numbers but without shapes.
+
+    It is the same for a loop that only has room for more steps.
+    """
+    jaxpr = open_jaxpr(jaxpr)
+    names = {var: f"x{place}" for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def show(atoms: Sequence[Any]) -> str:
+        return " ".join(str(x.val) if isinstance(x, Literal) else names[x] for x in atoms)
+
+    lines: list[str] = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "slice":  # JAX leaves out one that takes everything.
+            names[equation.outvars[0]] = show(equation.invars)
+            continue
+        bodies = ", ".join(map(outline, jaxprs_in_params(equation.params)))
+        numbers = [x for _, x in sorted(equation.params.items()) if type(x) in (int, float)]
+        lines.append(f"{equation.primitive.name}{numbers} {show(equation.invars)} ({bodies})")
+        names.update((var, f"{len(lines)}.{k}") for k, var in enumerate(equation.outvars))
+    return "; ".join([*lines, show(jaxpr.outvars)])
 
 
 def parameters(node: Node, *, differentiated: bool = False) -> Hashable:

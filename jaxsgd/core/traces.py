@@ -4,15 +4,14 @@ Our code never holds the user's functions and objects. It holds a `Handle` for e
 a name, so nothing that is kept between calls can reach them.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxsgd.core.cache import CACHE, MODES, modes
+from jaxsgd.core.cache import CACHE, in_modes, modes
 from jaxsgd.core.fingerprint import RuleNeedsItsTrace, fingerprint
 from jaxsgd.core.floats import Formulas, compute_the_same
 from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
@@ -123,7 +122,7 @@ def trace_call(signature: Signature, objects: Mapping[str, Any], *, differentiat
         inputs = dict(zip(graph.inputs, traced, strict=False))
         names: dict[Value, Hashable] = {x: ("constant", k) for k, x in enumerate(graph.constants)}
         try:
-            with _in_modes(signature.modes):
+            with in_modes(signature.modes):
                 known = fingerprint(graph, names | inputs, differentiated=differentiated), structure
         except RuleNeedsItsTrace:
             known = None
@@ -134,7 +133,7 @@ def trace_call(signature: Signature, objects: Mapping[str, Any], *, differentiat
         """Whether real floats give what `found` gives with these values."""
         graph, structure = _graph(signature, first | values, [])
         numbers = found.formulas.compute(values)
-        with _in_modes(signature.modes):
+        with in_modes(signature.modes):
             is_same = compute_the_same(found.graph, numbers, graph, differentiated=differentiated)
         return is_same and found.structure == structure
 
@@ -199,7 +198,7 @@ def _graph(
         given = {**objects, **dict(zip(traced, floats, strict=True))}
         return signature.function(*signature.arguments(arrays, given))
 
-    with _in_modes(signature.modes):
+    with in_modes(signature.modes):
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(
             [0.0] * len(traced), signature.avals
         )
@@ -222,12 +221,3 @@ def _holds_constants(node: Node) -> bool:
 
 def _at(floats: Mapping[str, np.ndarray], config: int) -> dict[str, float]:
     return {name: float(x[config] if x.ndim else x) for name, x in floats.items()}
-
-
-@contextlib.contextmanager
-def _in_modes(values: Sequence[Hashable]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for mode, value in zip(MODES, values, strict=True):
-            if mode.value != value:
-                stack.enter_context(mode(value))
-        yield

@@ -1,7 +1,6 @@
 """Say what went wrong in a run, from whatever it recorded."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -97,7 +96,7 @@ def health(run: Run | Result, config: int | None = None, seed: int | None = None
 
     Args:
         run: What `train` returned, or a sweep's result.
-        config: For a result, the configuration's index, unless it has only one.
+        config: For a result, the configuration's id, unless it has only one.
         seed: For a result, the seed's value, unless it has only one.
 
     >>> import jaxsgd as sg
@@ -109,15 +108,23 @@ def health(run: Run | Result, config: int | None = None, seed: int | None = None
     ['exploding_gradients', 'vanishing_gradients', 'overfitting']
     """
     if isinstance(run, Result):
-        history, diverged, batch_size = _from_result(run, config, seed)
+        run = _choose(run, config, seed)
     elif not isinstance(run, Run):
         raise TypeError(f"health needs what train or sweep returned, got {type(run).__name__}.")
     elif config is not None or seed is not None:
         raise TypeError("config and seed choose a run of a sweep, and this is one run already.")
-    else:
-        history, diverged, batch_size = _from_run(run)
+    if run.diverged.shape:
+        raise ValueError(
+            f"this Run holds {run.diverged.size} runs, and health reads one. Take it out with "
+            "jax.tree.map(lambda x: x[0], run)."
+        )
+    history = {name: np.asarray(values) for name, values in run.history.items()}
+    if run.stopped_at is not None and (last := int(run.stopped_at)) >= 0:
+        history = {name: values[history["step"] <= last] for name, values in history.items()}
     scalars = {name: x.real.astype(float) for name, x in history.items() if x.ndim == 1}
-    records = Records(scalars | {"step": history["step"]}, diverged, batch_size)
+    records = Records(
+        scalars | {"step": history["step"]}, bool(run.diverged), run.settings.batch_size or 1
+    )
     findings, unjudged = {}, {}
     for check, remedy in _REMEDIES.items():
         match check(records):
@@ -128,38 +135,12 @@ def health(run: Run | Result, config: int | None = None, seed: int | None = None
     return Health(findings, unjudged, history)
 
 
-def _from_run(run: Run) -> tuple[dict[str, np.ndarray], bool, int]:
-    if run.diverged.shape:
+def _choose(result: Result, config: int | None, seed: int | None) -> Run:
+    configs = result.configs if config is None else [config]
+    seeds = result.seeds if seed is None else [seed]
+    if (count := len(configs) * len(seeds)) > 1:
         raise ValueError(
-            f"this Run holds {run.diverged.size} runs, and health reads one. Take it out with "
-            "jax.tree.map(lambda x: x[0], run)."
+            f"health reads one run, and this is {count}. Choose it, as in "
+            f"health(result, config={configs[0]}, seed={seeds[0]})."
         )
-    stopped = run.stopped_at is not None and run.stopped_at >= 0
-    history = _until(run.history, run.stopped_at if stopped else run.steps)
-    return history, bool(run.diverged), run.settings.batch_size or 1
-
-
-def _from_result(
-    result: Result, config: int | None, seed: int | None
-) -> tuple[dict[str, np.ndarray], bool, int]:
-    chosen = {"config": config, "seed": seed}
-    one = result.sel(**{name: value for name, value in chosen.items() if value is not None})
-    if one.status.size > 1:
-        raise ValueError(
-            f"health reads one run, and this is {one.status.size}. Choose it, as in "
-            f"health(result, config={one.configs[0]}, seed={one.seeds[0]})."
-        )
-    status, records = one.status.item(), one.history.isel(config=0, seed=0)
-    last = np.fmin(records.step.values[-1], one.stopped_at.item())
-    if status in ("pruned", "pending"):  # Here NaN stands for a record that was not taken.
-        taken = records.step.values[records.train_loss.notnull()]
-        if not len(taken):
-            raise ValueError(f"that run is {status} and has no records. Finish the sweep first.")
-        last = min(last, taken[-1])
-    history = _until({str(name): records[name] for name in ("step", *records)}, last)
-    return history, status == "diverged", int(records.coords.get("batch_size", 1))
-
-
-def _until(history: Mapping[str, Any], last: Any) -> dict[str, np.ndarray]:
-    taken = np.asarray(history["step"]) <= float(last)
-    return {name: np.asarray(values)[taken] for name, values in history.items()}
+    return result.run(configs[0], seeds[0])

@@ -11,7 +11,7 @@ from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.problem import Problem, with_handles
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import Run, require_params
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 
 _stream_key = jax.jit(stream_key, static_argnums=1)  # One dispatch in place of several.
@@ -39,7 +39,7 @@ class Point(NamedTuple):
         seed, step = as_seed(seed), 0
         if isinstance(params, Run):
             state = params.state if state is None else state
-            params, step = params.params, params.steps
+            params, step = require_params(params), params.steps
         if params is None or (problem.has_state and state is None):
             first = Meter(problem)(Problem.initialize, problem, _stream_key(seed, Stream.INIT))
             params = first[0] if params is None else params

@@ -30,14 +30,22 @@ def local_devices() -> list[jax.Device]:
     return [default] if isinstance(default, jax.Device) else jax.local_devices(backend=default)
 
 
-def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> Choice:
-    """Return the engine that `name` asks for, why, and its tile. `stage` is the hot one."""
+def choose(
+    name: str, stage: Stage, cost: Cost, seeds: int, configs: int, *, needs_jax: str = ""
+) -> Choice:
+    """Return the engine that `name` asks for, why, and its tile.
+
+    Args:
+        stage: The one that takes the time.
+        needs_jax: What, if anything, needs the stages to be plain jitted functions.
+    """
     devices = local_devices()
     build = functools.partial(
         XlaEngine,
         devices,
         one_core=seeds * configs >= hardware.cores(),
         negligible=_NEGLIGIBLE * cost.steps * cost.work.elements,
+        follows=bool(needs_jax),
     )
     xla = build()
     xla_tile = xla.tile(cost, seeds, configs)
@@ -46,6 +54,8 @@ def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> Cho
         xla = build(level=3)
     if name == "xla":
         return Choice(xla, "requested", xla_tile)
+    if needs_jax:
+        return _instead(name, Choice(xla, needs_jax, xla_tile))
     if name == "auto" and devices[0].platform != "cpu":
         return Choice(xla, f"the device is a {devices[0].platform.upper()}", xla_tile)
     if name == "auto" and cost.live_bytes > _LANE_BYTES:
@@ -61,11 +71,16 @@ def choose(name: str, stage: Stage, cost: Cost, seeds: int, configs: int) -> Cho
     try:
         translate(stage, tile)
     except Unsupported as error:
-        if name == "lanes":
-            raise ValueError(
-                f'the lane engine does not support {error}. Use engine="auto" or "xla".'
-            ) from None
-        return Choice(xla, f"lanes do not support {error}", xla_tile)
+        return _instead(name, Choice(xla, str(error), xla_tile))
     return Choice(
         lanes, "requested" if name == "lanes" else "supported, and expected to be faster", tile
     )
+
+
+def _instead(name: str, xla: Choice) -> Choice:
+    """XLA in place of lanes, which do not support `xla.reason`, unless lanes were asked for."""
+    if name == "lanes":
+        raise ValueError(
+            f'the lane engine does not support {xla.reason}. Use engine="auto" or "xla".'
+        ) from None
+    return xla._replace(reason=f"lanes do not support {xla.reason}")

@@ -11,12 +11,17 @@ _OPERATIONS = {"random_bits": 100}  # For each element, where it is far more tha
 
 
 class Work(NamedTuple):
-    """Multiply-adds in products, elements made otherwise, and the largest array's bytes."""
+    """Multiply-adds in products, elements made otherwise, and the largest array's bytes.
+
+    Attributes:
+        is_open: Whether a loop of unknown length or a call to the host may take any time at all.
+    """
 
     products: float = 0.0
     elements: float = 0.0
     largest: int = 0
     convolves: bool = False
+    is_open: bool = False
 
     def seconds(self, products_per_second: float, elements_per_second: float) -> float:
         return self.products / products_per_second + self.elements / elements_per_second
@@ -46,7 +51,7 @@ class Cost(NamedTuple):
 
 def count_work(jaxpr: Jaxpr) -> Work:
     """Add up the equations, taking a loop of unknown length to run once."""
-    products, elements, largest, convolves = 0.0, 0.0, 0, False
+    products, elements, largest, convolves, is_open = 0.0, 0.0, 0, False, False
     for equation in jaxpr.eqns:
         inner = [count_work(sub) for sub in jaxprs_in_params(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
@@ -57,12 +62,14 @@ def count_work(jaxpr: Jaxpr) -> Work:
         convolves |= equation.primitive.name == "conv_general_dilated" or any(
             x.convolves for x in inner
         )
+        is_open |= equation.primitive.name == "while" or "callback" in equation.params
+        is_open |= any(work.is_open for work in inner)
         size = sum(math.prod(aval.shape) for aval in outputs)
         if depth := _depth(equation):
             products += size * depth
         elif not inner:
             elements += size * _OPERATIONS.get(equation.primitive.name, 1)
-    return Work(products, elements, largest, convolves)
+    return Work(products, elements, largest, convolves, is_open)
 
 
 def _depth(equation: Any) -> int:

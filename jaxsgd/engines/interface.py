@@ -1,4 +1,4 @@
-"""What a sweep asks of an engine."""
+"""What the runtime asks of an engine."""
 
 import dataclasses
 import math

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxsgd.core.memory import free_bytes
@@ -33,6 +34,7 @@ class XlaEngine:
         level: LLVM's optimization level on a CPU. 1 compiles up to twice as fast as 3, and dense
             layers run no slower for it.
         negligible: A stage that runs once and makes fewer elements than this is not optimized.
+        follows: Whether JAX places a stage by its arguments, as a run with sharded arrays needs.
     """
 
     name = "xla"
@@ -44,10 +46,11 @@ class XlaEngine:
         one_core: bool = True,
         level: int = 1,
         negligible: float = 0,
+        follows: bool = False,
     ) -> None:
         self._on_cpu = devices[0].platform == "cpu"
         self._options = _CPU_OPTIONS | (_ONE_CORE if one_core else {})
-        self._level, self._negligible = level, negligible
+        self._level, self._negligible, self._follows = level, negligible, follows
         threads = max(len(devices), hardware.cores()) if self._on_cpu else len(devices)
         self.workers = [devices[index % len(devices)] for index in range(threads)]
 
@@ -66,23 +69,25 @@ class XlaEngine:
         return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
-        key = self.name, tile[:2], device, self._level, *self._options
+        key = self.name, tile[:2], device, self._level, self._follows, *self._options
         if key not in stage.compiled:
             minor = stage.once and count_work(stage.jaxpr.jaxpr).elements < self._negligible
             options = self._options | {
                 "xla_backend_optimization_level": 0 if minor else self._level
             }
-            sharding = jax.device_put(0, device).sharding
-            function = jax.jit(
-                over_tile(stage, tile),
-                out_shardings=sharding,
-                compiler_options=options if self._on_cpu else None,
+            jit = functools.partial(
+                jax.jit, over_tile(stage, tile), compiler_options=options if self._on_cpu else None
             )
-            stage.compiled[key] = function.lower(*tile_shapes(stage, tile, sharding)).compile()
+            if self._follows:
+                stage.compiled[key] = jit()
+            else:
+                sharding = jax.device_put(0, device).sharding
+                shapes = tile_shapes(stage, tile, sharding)
+                stage.compiled[key] = jit(out_shardings=sharding).lower(*shapes).compile()
         return stage.compiled[key]
 
     def place(self, array: Any, device: jax.Device) -> Any:
-        return jax.device_put(array, device)
+        return jax.device_put(array, None if self._follows else device)
 
 
 def fit_in_memory(cost: Cost, configs: int, free: int) -> int:
@@ -119,6 +124,6 @@ def _map(function: Kernel, inputs: list[bool], outputs: list[bool], size: int) -
     @functools.wraps(function)
     def alone(*args: Any) -> list[Any]:  # XLA has faster kernels for products with no batch axis.
         results = function(*(x[0] if has else x for x, has in zip(args, inputs, strict=True)))
-        return [x[None] if has else x for x, has in zip(results, outputs, strict=True)]
+        return [jnp.asarray(x)[None] if has else x for x, has in zip(results, outputs, strict=True)]
 
     return alone

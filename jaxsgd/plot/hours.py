@@ -13,7 +13,7 @@ from jaxsgd.plot.history import curves
 from jaxsgd.plot.landscape import contours, surface
 from jaxsgd.plot.palette import BLACK, BLUE, GREY, RED
 from jaxsgd.plot.records import Runs
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import Run, require_params
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -79,7 +79,7 @@ def study_hours_fit(name: str, run: Run, *, ax: Axes | None = None) -> Axes:
 
     canvas.require(run, Run, "train")
     hours, passed = problems.study_hours_data(name)
-    scaler, (w, b) = problems.Scaler.fit(hours), (float(run.params[x]) for x in "wb")
+    scaler, (w, b) = problems.Scaler.fit(hours), (float(require_params(run)[x]) for x in "wb")
     ax = canvas.axes(ax, (8.5, 4.2))
     entries = _draw_classes(ax, hours, passed)
     span = np.linspace(hours.min() - 0.5, hours.max() + 0.5, 200)

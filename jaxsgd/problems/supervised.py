@@ -19,7 +19,7 @@ from jaxsgd.problems.losses import classification_metrics, cross_entropy, decide
 from jaxsgd.problems.networks import Function, dense, forward, penalize
 from jaxsgd.problems.preparation import Rows, Scaler, prepare
 from jaxsgd.training.problem import Problem, parameters
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import Run, require_params
 
 
 @jax.tree_util.register_pytree_node_class
@@ -77,7 +77,7 @@ class Supervised(Problem):
         return Problem.tree_unflatten(static, children)
 
     def _outputs(self, params: PyTree, x: Any) -> jax.Array:
-        params = params.params if isinstance(params, Run) else params
+        params = require_params(params) if isinstance(params, Run) else params
         activation = self.hyperparams.get("activation", self.activation)
         return forward(params, jnp.asarray(self.scaler(x)), activation)
 

@@ -19,12 +19,11 @@ class ConfigTable:
 
     def __init__(self, run_table: RunTable) -> None:
         self._seeds, self._groups = run_table
-        self.configs = np.sort(
-            np.concatenate([group_runs.points.indices for group_runs in self._groups])
-        )
-        self._rows = [
-            np.searchsorted(self.configs, group_runs.points.indices) for group_runs in self._groups
-        ]
+        places = np.sort(np.concatenate([x.points.indices for x in self._groups]))
+        self._rows = [np.searchsorted(places, x.points.indices) for x in self._groups]
+        self.configs = np.empty(len(places), int)
+        for rows, group_runs in zip(self._rows, self._groups, strict=True):
+            self.configs[compact(rows)] = group_runs.ids
 
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
@@ -69,9 +68,9 @@ class ConfigTable:
     def find(self, config: int) -> tuple[GroupRuns, int]:
         """The group of a configuration, and its row there."""
         for group_runs in self._groups:
-            if (rows := np.flatnonzero(group_runs.points.indices == config)).size:
+            if (rows := np.flatnonzero(group_runs.ids == config)).size:
                 return group_runs, int(rows[0])
-        raise KeyError(f"no configuration has index {config!r}. The indices are {self.configs}.")
+        raise KeyError(f"no configuration has the id {config!r}. The ids are {self.configs}.")
 
     def join(self, of_group_runs: Callable[[GroupRuns], np.ndarray]) -> np.ndarray:
         """Put together arrays whose first axis is a group's configurations."""
@@ -130,6 +129,7 @@ class ConfigTable:
         given = [values.get(name) for values in each]
         is_float = [name in group_runs.points.floats for group_runs in self._groups]
         kinds = {float if flag else type(x) for flag, x in zip(is_float, given, strict=True)}
+        kinds = {str if issubclass(kind, str) else kind for kind in kinds}
         if kinds in ({int}, {bool}, {str}):
             dtype = np.array(given).dtype
         else:

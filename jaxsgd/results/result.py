@@ -6,7 +6,6 @@ import os
 import pathlib
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxsgd.core.display import html_page
@@ -14,10 +13,13 @@ from jaxsgd.core.trees import PyTree
 from jaxsgd.results import compare, labels, pivots
 from jaxsgd.results.comparison import Comparison
 from jaxsgd.results.intervals import deviation
+from jaxsgd.results.runs import model_in_classes, run_of, to_jax
 from jaxsgd.results.scores import DIVERGED, OK, Criterion, lowest, paired, seed_mean, shared_seeds
 from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable
 from jaxsgd.storage.writer import save
 from jaxsgd.training.metrics import direction, require_metric
+from jaxsgd.training.problem import Problem
+from jaxsgd.training.run import Run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +30,14 @@ _HTML_ROWS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Winner:
-    """The best configuration. `score` is its mean over seeds."""
+    """What `Result.best` returns.
+
+    Attributes:
+        config: The id of the best configuration.
+        optimizer: The name of its space.
+        hyperparams: The values that it was given.
+        score: Its mean over seeds.
+    """
 
     config: int
     optimizer: str
@@ -40,12 +49,12 @@ class Result:
     """What `sweep` and `load` return.
 
     Attributes:
-        configs: The index of each configuration. A selection keeps the indices of the whole.
+        configs: The id of each configuration. It stays the same in a selection and in a store.
         seeds: The value of each seed.
     """
 
-    def __init__(self, run_table: RunTable) -> None:
-        self._run_table = run_table
+    def __init__(self, run_table: RunTable, like: Problem | None = None) -> None:
+        self._run_table, self._like = run_table, like
         self._table = labels.ConfigTable(run_table)
         self.configs, self.seeds = self._table.configs, run_table.seeds
 
@@ -93,11 +102,32 @@ class Result:
         group_runs, row = self._table.find(config)
         return group_runs.points.at(row)
 
+    def run(self, config: int, seed: int) -> Run:
+        """One run as `train` would return it, for `resume`, `health`, the plots and `predict`.
+
+        A pruned or unfinished run is given as far as it got. It remembers the hyperparameters that
+        the sweep gave the problem, and `resume` binds those that are not bound already. After
+        `keep_params=False` it has its records, and `None` for its parameters.
+
+        Args:
+            config: The configuration's id.
+            seed: The seed's value.
+        """
+        group_runs, row, column = self._find(config, seed)
+        if group_runs.reached[row, column] < 0:
+            raise ValueError("that run is pending and has no records. Finish the sweep first.")
+        run = run_of(group_runs, group_runs.checkpoint(np.array([row]), np.array([column])), seed)
+        if self._like is None or run.params is None:
+            return run
+        restore = functools.partial(model_in_classes, self._like, group_runs, row)
+        best = run.best and run.best._replace(**restore(run.best._asdict()))
+        return dataclasses.replace(run, best=best, **restore(vars(run)))
+
     def params(self, config: int, seed: int, *, best: bool = False) -> PyTree:
         """A run's final parameters, or with `best` those that `keep_best` chose.
 
         Args:
-            config: The configuration's index.
+            config: The configuration's id.
             seed: The seed's value.
         """
         return self._model("params", config, seed, best)
@@ -246,7 +276,7 @@ class Result:
         Each is a value, a list of values, or a slice that includes both ends. A float matches up
         to rounding.
         """
-        return Result(self._table.select(coordinates))
+        return Result(self._table.select(coordinates), self._like)
 
     def save(self, store: str | os.PathLike[str]) -> None:
         """Write to a new store, for `load` to read or a `sweep` to extend."""
@@ -288,11 +318,15 @@ class Result:
     def _mean_costs(self, criterion: Criterion) -> np.ndarray:
         return seed_mean(paired(self._table.join(criterion.costs)))
 
-    def _model(self, part: str, config: int, seed: int, best: bool) -> PyTree:
+    def _find(self, config: int, seed: int) -> tuple[GroupRuns, int, int]:
         group_runs, row = self._table.find(config)
         if seed not in self.seeds:
             raise KeyError(f"no run has seed {seed!r}. The seeds are {self.seeds}.")
-        run = row, int(np.argmax(self.seeds == seed))
+        return group_runs, row, int(np.argmax(self.seeds == seed))
+
+    def _model(self, part: str, config: int, seed: int, best: bool) -> PyTree:
+        group_runs, row, column = self._find(config, seed)
+        run = row, column
         ends = group_runs.ends()["best"] if best else group_runs.ends()
         if ends is None:
             raise ValueError('no best parameters were kept. Sweep with keep_best="val_loss".')
@@ -301,14 +335,9 @@ class Result:
         if group_runs.reached[run] < group_runs.steps:
             status = STATUSES[group_runs.status_codes()[run]]
             raise ValueError(f"that run did not finish ({status}), so it has no final parameters.")
-        ends = group_runs.outcome.build([_to_jax(array[run]) for array in group_runs.outcomes])
-        return (ends["best"] if best else ends)[part]
-
-
-def _to_jax(array: np.ndarray) -> Any:
-    """A copy on the device, unless JAX would round it: float64 that is loaded with x64 off."""
-    copy = np.array(array)
-    return jax.device_put(copy) if jax.dtypes.canonicalize_dtype(copy.dtype) == copy.dtype else copy
+        ends = group_runs.outcome.build(to_jax([array[run] for array in group_runs.outcomes]))
+        model = ends["best"] if best else ends
+        return (model_in_classes(self._like, group_runs, row, model) if self._like else model)[part]
 
 
 def _known_direction(metric: str) -> int | None:

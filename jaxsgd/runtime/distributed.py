@@ -1,7 +1,7 @@
 """Share a sweep among the processes of `jax.distributed`.
 
 Every process makes the same plan and runs its share of the tiles. Then all exchange what they
-have, so each ends with the whole result. With one process nothing here does anything.
+have, so each ends with the whole result.
 """
 
 import io
@@ -25,27 +25,20 @@ def share(tasks: list[Item]) -> list[Item]:
 
 def agree(tile: Tile) -> Tile:
     """The first process's tile, since hosts may differ in their cores and caches."""
-    if jax.process_count() == 1:
-        return tile
     return Tile(*multihost_utils.broadcast_one_to_all(np.array(tile, np.int32)).tolist())
 
 
 def require_same_progress(groups: list[GroupRuns]) -> None:
-    if jax.process_count() > 1:
-        state = b"".join(
-            x.tobytes() for b in groups for x in (b.reached, *b.points.floats.values())
+    state = b"".join(x.tobytes() for b in groups for x in (b.reached, *b.points.floats.values()))
+    if len(np.unique(multihost_utils.process_allgather(np.uint32(zlib.crc32(state))))) > 1:
+        raise ValueError(
+            "the processes disagree on the runs to do. Give each the same spaces and seeds, and "
+            "put the store on a file system that they share."
         )
-        if len(np.unique(multihost_utils.process_allgather(np.uint32(zlib.crc32(state))))) > 1:
-            raise ValueError(
-                "the processes disagree on the runs to do. Give each the same spaces and seeds, "
-                "and put the store on a file system that they share."
-            )
 
 
 def exchange(groups: list[GroupRuns], tasks: list[Any]) -> None:
     """Give the runs of this process's `tasks` to the others, and write down theirs."""
-    if jax.process_count() == 1:
-        return
     for index, group_runs in enumerate(groups):
         mine = np.zeros(group_runs.reached.shape, bool)
         for task in tasks:

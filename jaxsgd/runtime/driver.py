@@ -1,183 +1,196 @@
-"""Spread the tiles of a plan over threads, and write down what comes back."""
+"""Spread the tiles of a plan over threads, and tell the table and the observers what comes back."""
 
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import queue
+import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxsgd.core.cache import MODES
-from jaxsgd.engines.interface import Kernel, Stage, Tile
+from jaxsgd.core.cache import in_modes, modes
+from jaxsgd.engines.choice import Choice
+from jaxsgd.engines.interface import Kernel, Stage
 from jaxsgd.runtime import distributed
+from jaxsgd.runtime.observers import Observer
 from jaxsgd.runtime.planner import Plan
-from jaxsgd.runtime.progress import progress_bar
-from jaxsgd.runtime.tiles import Task, Worker, has_equal_intervals, run_task
-from jaxsgd.storage.table import GroupRuns, RunTable
-from jaxsgd.storage.writer import Writer
+from jaxsgd.runtime.strategies import Strategy
+from jaxsgd.runtime.tasks import make_tasks
+from jaxsgd.runtime.tiles import Stretch, Task, Worker, has_equal_intervals, run_task
+from jaxsgd.storage.table import RunTable
 
+Job = Callable[[jax.Device], Iterator[Stretch]]
 _POLL_SECONDS = 0.1
 
 
-def run(plan: Plan, run_table: RunTable, writer: Writer | None, progress: bool | None) -> None:
-    """Finish every run that the table lacks. What is done by an interruption is in the table."""
-    halving, groups = plan.halving, run_table.groups
-    distributed.require_same_progress(groups)
-    with progress_bar(progress, lambda: _work_left(plan, groups)) as report:
-        for rung in range(halving.rungs + 1 if halving else 1):
-            tasks = [
-                task
-                for index, group_runs in enumerate(groups)
-                for task in _tasks(plan, index, group_runs, rung, writer)
-            ]
-            if writer:
-                writer.write_index()
-            mine = distributed.share(tasks)
-            if mine:
-                _Round(plan, run_table, writer, report).run(mine)
-            distributed.exchange(groups, mine)
-            if halving and rung < halving.rungs:
-                halving.prune(groups, rung)
+def drive(
+    plan: Plan, run_table: RunTable, strategy: Strategy, observers: Sequence[Observer]
+) -> None:
+    """Advance the runs that the strategy asks for, round by round.
+
+    After Ctrl-C or an error of an observer, each tile finishes its segment, and the error is raised
+    once the table and the other observers have all the work so far.
+    """
+    driver, groups = _Driver(plan, run_table, observers), run_table.groups
+    is_shared = jax.process_count() > 1 and not plan.groups[0].program.recipe.is_single
+    if is_shared:
+        distributed.require_same_progress(groups)
+    with _on_ctrl_c(driver.halt):
+        for number, goals in enumerate(strategy.rounds(groups)):
+            tasks = list(make_tasks(plan, groups, goals, number, is_shared=is_shared))
+            mine = distributed.share(tasks) if is_shared else tasks
+            driver.run_round(mine)
+            if is_shared:
+                distributed.exchange(groups, mine)
+    if driver.error:
+        raise driver.error
 
 
-def _stop(plan: Plan, group_runs: GroupRuns, rung: int) -> int:
-    return int(
-        group_runs.records[plan.halving.record(group_runs.records, rung) if plan.halving else -1]
-    )
+@contextlib.contextmanager
+def _on_ctrl_c(halt: Callable[[BaseException], None]) -> Iterator[None]:
+    """Let the first Ctrl-C call `halt`, so that it cannot land in the middle of a write."""
 
+    def handler(*_: Any) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        halt(KeyboardInterrupt())
 
-def _tasks(
-    plan: Plan, index: int, group_runs: GroupRuns, rung: int, writer: Writer | None
-) -> Iterator[Task]:
-    """Pack the runs that still have to reach a rung into tiles."""
-    group, stop = plan.groups[index], _stop(plan, group_runs, rung)
-    wanted = (group_runs.reached < stop) & ~group_runs.pruned[:, None]
-    if not wanted.any():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
         return
-    grid = int(wanted.any(axis=0).sum()), int(wanted.any(axis=1).sum())
-    tile = group.tile if grid == wanted.T.shape else group.engine.tile(group.program.cost, *grid)
-    tile = distributed.agree(tile)
-    if writer:  # Rounding can depend on the tile's shape, so a resumed sweep keeps the one it had.
-        tile = writer.keep_tile(f"{index} {rung} {group.engine.name}", tile)
-    for configs, seeds, start in group_runs.blocks(wanted):
-        corners = itertools.product(
-            range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)
-        )
-        for s, c in corners:
-            yield Task(
-                index, tile, configs[c : c + tile.configs], seeds[s : s + tile.seeds], start, stop
-            )
+    signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _work_left(plan: Plan, groups: list[GroupRuns]) -> int:
-    """The steps of single runs that this process expects to take."""
-    total = 0.0
-    for group_runs in groups:
-        reached = np.maximum(group_runs.reached, 0)
-        for rung in range(plan.halving.rungs + 1 if plan.halving else 1):
-            stop, share = (
-                _stop(plan, group_runs, rung),
-                plan.halving.factor**-rung if plan.halving else 1,
-            )
-            total += share * np.maximum(stop - reached, 0).sum()
-            reached = np.maximum(reached, stop)
-    return int(total / jax.process_count())
+class _Driver:
+    """Runs tasks on a thread for each core or device. Only the calling thread sees the results.
 
+    Attributes:
+        error: What has halted the runs, if anything has.
+    """
 
-class _Round:
-    """One pass over a list of tasks. The calling thread only waits, so Ctrl-C breaks nothing."""
-
-    def __init__(
-        self, plan: Plan, run_table: RunTable, writer: Writer | None, report: Callable[[int], Any]
-    ) -> None:
-        self._plan, self._groups, self._writer, self._report = (
-            plan,
-            run_table.groups,
-            writer,
-            report,
-        )
-        # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
-        engines = sorted((group.engine for group in plan.groups), key=lambda e: e.name == "xla")
-        self._devices = engines[-1].workers
-        self._modes = [(mode, mode.value) for mode in MODES]
-        self._halt, self._lock = threading.Event(), threading.Lock()
-        self._begun = threading.Event()
-        self._jobs: queue.SimpleQueue[Callable[[jax.Device], Any]] = queue.SimpleQueue()
+    def __init__(self, plan: Plan, run_table: RunTable, observers: Sequence[Observer]) -> None:
+        self._plan, self._groups, self._observers = plan, run_table.groups, list(observers)
         self._made: dict[Any, tuple[threading.Lock, list[Any]]] = {}
+        self.error: BaseException | None = None
 
-    def run(self, tasks: list[Task]) -> None:
-        for group, tile in dict.fromkeys(task[:2] for task in tasks):
-            program = self._plan.groups[group].program
-            hot = None if has_equal_intervals(self._devices[0]) else program.advance
-            for stage in filter(
-                None, (hot, program.initialize, program.order, program.begin, program.finish)
-            ):
-                self._jobs.put(functools.partial(self._kernel, group, tile, stage=stage))
-        for task in tasks:
-            self._jobs.put(functools.partial(self._run_task, task))
+    def halt(self, error: BaseException) -> None:
+        self.error = self.error or error
+
+    def run_round(self, tasks: list[Task]) -> None:
+        for observer in self._observers:
+            observer.begin_round(tasks)
+        # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
+        engines = sorted((task.choice.engine for task in tasks), key=lambda x: x.name == "xla")
+        devices = engines[-1].workers if tasks else []
+        jobs = [*self._compilations(tasks, devices)]
+        if len(tasks) == 1:  # It runs here, since a loader or a mesh may belong to this thread.
+            self._hear(self._in_threads(jobs, devices[:1] * len(devices)))
+            self._hear(iter(()) if self.error else self._run_task(tasks[0], devices[0]))
+        else:
+            jobs += [functools.partial(self._run_task, task) for task in tasks]
+            self._hear(self._in_threads(jobs, devices))
+        self._tell(lambda observer: observer.end_round())
+        if self.error:
+            raise self.error
+
+    def _hear(self, stretches: Iterator[Stretch]) -> None:
         try:
-            with concurrent.futures.ThreadPoolExecutor(len(self._devices), "jaxsgd") as pool:
-                try:
-                    workers = [pool.submit(self._work, device) for device in self._devices]
-                    # Only now: the pool would not wait for a thread that Ctrl-C caught starting.
-                    self._begun.set()
-                    # A wait with no timeout misses a signal that comes just as it begins.
-                    while concurrent.futures.wait(workers, _POLL_SECONDS).not_done:
-                        pass
-                    for worker in workers:
-                        worker.result()
-                finally:
-                    self._halt.set()
-                    self._begun.set()
-        finally:
-            if self._writer:
-                self._writer.flush()
+            for stretch in stretches:
+                group_runs = self._groups[stretch.task.group]
+                if stretch.checkpoint:
+                    group_runs.absorb(stretch.checkpoint)
+                self._tell(lambda observer: observer.observe(group_runs, stretch))  # noqa: B023
+        except BaseException as error:
+            self.halt(error)
+            getattr(stretches, "close", lambda: None)()
 
-    def _work(self, device: jax.Device) -> None:
-        self._begun.wait()
-        try:
-            with contextlib.ExitStack() as stack, contextlib.suppress(queue.Empty):
-                for mode, value in self._modes:
-                    stack.enter_context(mode(value))
-                while not self._halt.is_set():
-                    self._jobs.get_nowait()(device)
-        except BaseException:
-            self._halt.set()
-            raise
+    def _tell(self, message: Callable[[Observer], None]) -> None:
+        for observer in list(self._observers):
+            try:
+                message(observer)
+            except BaseException as error:
+                self._observers.remove(observer)
+                self.halt(error)
 
-    def _run_task(self, task: Task, device: jax.Device) -> None:
-        group, group_runs = self._plan.groups[task.group], self._groups[task.group]
+    def _in_threads(self, jobs: list[Job], devices: list[jax.Device]) -> Iterator[Stretch]:
+        waiting, settings = iter(jobs), modes()
+        # It is bounded, so that workers wait for a slow observer. `None` says that one has ended.
+        done: queue.Queue[Stretch | None] = queue.Queue(2 * len(devices))
+
+        def work(device: jax.Device) -> None:
+            try:
+                with in_modes(settings):
+                    while not self.error and (job := next(waiting, None)):
+                        for stretch in job(device):
+                            done.put(stretch)
+            except BaseException as error:
+                self.halt(error)
+            finally:
+                done.put(None)
+
+        def received() -> Stretch | None:
+            while True:
+                # A wait with no timeout misses a signal that goes to another thread.
+                with contextlib.suppress(queue.Empty):
+                    return done.get(timeout=_POLL_SECONDS)
+
+        if not jobs:
+            return
+        with concurrent.futures.ThreadPoolExecutor(len(devices), "jaxsgd") as pool:
+            working = [pool.submit(work, device) for device in devices[: len(jobs)]]
+            try:
+                for _ in working:
+                    yield from iter(received, None)
+            except BaseException as error:  # A second Ctrl-C. The workers must not be left waiting.
+                self.halt(error)
+                while concurrent.futures.wait(working, 0.01).not_done:
+                    with contextlib.suppress(queue.Empty):
+                        done.get_nowait()
+                raise
+
+    def _compilations(self, tasks: list[Task], devices: list[jax.Device]) -> Iterator[Job]:
+        """A job for each stage of a program that has not run yet, so that they compile at once."""
+
+        def job(choice: Choice, stage: Stage, device: jax.Device) -> Iterator[Stretch]:
+            self._kernel(choice, device, stage)
+            yield from ()
+
+        for index, choice in dict.fromkeys(task[:2] for task in tasks):
+            group = self._plan.groups[index]
+            program = group.program
+            if (choice.engine.name, choice.tile) not in program.pace:
+                hot = None if has_equal_intervals(group, devices[0]) else program.advance
+                stages = hot, program.initialize, program.order, program.begin, program.finish
+                yield from (functools.partial(job, choice, stage) for stage in stages if stage)
+
+    def _run_task(self, task: Task, device: jax.Device) -> Iterator[Stretch]:
+        engine, group_runs = task.choice.engine, self._groups[task.group]
 
         def place(array: Any) -> Any:
-            key = id(array), group.engine.name, device
-            return self._once(key, lambda: group.engine.place(array, device))
+            key = id(array), engine.name, device
+            return self._once(key, lambda: engine.place(array, device))
 
-        data = list(map(place, group.arrays))
-        kernel = functools.partial(self._kernel, task.group, task.tile, device)
-        worker = Worker(device, kernel, data, self._halt, self._tick, self._writer is not None)
-        with self._lock:
-            past = group_runs.checkpoint(*task.runs()) if task.start >= 0 else None
-        for checkpoint in run_task(task, group, self._plan.seeds, past, worker):
-            with self._lock:
-                group_runs.absorb(checkpoint)
-                if self._writer:
-                    self._writer.add(group_runs, checkpoint)
+        worker = Worker(
+            device,
+            functools.partial(self._kernel, task.choice, device),
+            place,
+            is_halted=lambda: self.error is not None,
+            wants_checkpoints=any(observer.wants_checkpoints for observer in self._observers),
+            wants_records=any(observer.wants_records for observer in self._observers),
+        )
+        past = group_runs.checkpoint(*task.runs()) if task.start >= 0 else None
+        return run_task(task, self._plan.groups[task.group], self._plan.seeds, past, worker)
 
-    def _tick(self, steps: int) -> None:
-        with self._lock:
-            self._report(steps)
-            if self._writer:
-                self._writer.flush_if_due()
-
-    def _kernel(self, group: int, tile: Tile, device: jax.Device, stage: Stage) -> Kernel:
-        engine = self._plan.groups[group].engine
-        key = stage, engine.name, tile, device
-        return self._once(key, lambda: engine.compile(stage, tile, device))
+    def _kernel(self, choice: Choice, device: jax.Device, stage: Stage) -> Kernel:
+        key = stage, choice.engine.name, choice.tile, device
+        return self._once(key, lambda: choice.engine.compile(stage, choice.tile, device))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         """Make a thing in the first thread that asks, while the others wait for it."""

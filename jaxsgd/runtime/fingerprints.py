@@ -2,71 +2,82 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxsgd.core.cache import MODES
 from jaxsgd.core.fingerprint import digest, label
-from jaxsgd.runtime.planner import Group, Plan
+from jaxsgd.runtime.groups import Group
+from jaxsgd.runtime.planner import Plan
 from jaxsgd.storage.layout import to_plain
 from jaxsgd.storage.requests import as_digest
 from jaxsgd.storage.table import GroupRuns, RunTable
 
 
-def new_run_table(plan: Plan) -> RunTable:
-    problem, halving = plan.problem, repr(plan.halving)
-    table, _, bound, _ = problem.tree_flatten()[0]
-    trees = {"the data": table, "the evaluation data": problem.eval_data, "bound values": bound}
+def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
+    known: dict[tuple[int, ...], tuple[str, list[Any]]] = {}
 
-    @functools.cache
-    def common() -> dict[str, str]:
-        libraries = ("jaxsgd", "jax", "optax")
-        return {
-            "versions": ", ".join(f"{x} {importlib.metadata.version(x)}" for x in libraries),
-            "halving": halving,
-            **{name: as_digest(digest(to_plain(tree))) for name, tree in trees.items()},
-        }
+    def of_arrays(tree: Any) -> str:
+        """Groups share their arrays, so each set of them is hashed once."""
+        leaves = jax.tree.leaves(tree)
+        if (key := tuple(map(id, leaves))) not in known:
+            known[key] = as_digest(digest(to_plain(leaves))), leaves
+        return known[key][0]
 
-    # Closed-over arrays are hashed now, so that the result does not keep them alive.
-    arrays = {id(x): x for group in plan.groups for x in group.scope.arrays.values()}
-    contents = {key: digest(array) for key, array in arrays.items()}
-    groups = [
-        GroupRuns(
-            space=group.space,
-            points=group.points,
-            seed_count=len(plan.seeds),
-            batch_size=group.program.recipe.settings.batch_size,
-            records=group.program.records,
-            record=group.program.record,
-            outcome=group.program.outcome,
-            carry=group.program.carry,
-            fingerprint=functools.partial(_joined, common, _fingerprint(group, contents)),
+    # Closed-over arrays are hashed now, so that the result does not keep them alive. The data is
+    # hashed only if a store asks.
+    groups = []
+    for group in plan.groups:
+        own = _fingerprint(group, of_arrays) if may_be_stored else {}
+        own["halving"] = repr(plan.halving)
+        table, _, bound, _ = group.problem.tree_flatten()[0]
+        trees = {"the data": table, "the evaluation data": group.problem.eval_data}
+        trees["bound values"] = bound
+        trees["start"] = group.start and [run.carry for run in dict.fromkeys(group.start.runs)]
+        groups.append(
+            GroupRuns(
+                space=group.space,
+                points=group.points,
+                seed_count=len(plan.seeds),
+                settings=group.settings,
+                records=group.records,
+                record=group.program.record,
+                outcome=group.program.outcome,
+                carry=group.program.carry,
+                fingerprint=functools.partial(_with_data, own, trees, of_arrays),
+                start=group.start.step if group.start else 0,
+            )
         )
-        for group in plan.groups
-    ]
+    known.clear()
     return RunTable(plan.seeds, groups)
 
 
-def _joined(common: Callable[[], dict[str, str]], own: dict[str, str]) -> dict[str, str]:
-    return common() | own
+def _with_data(
+    own: dict[str, str], trees: dict[str, Any], of_arrays: Callable[[Any], str]
+) -> dict[str, str]:
+    return {"versions": _versions(), **{n: of_arrays(tree) for n, tree in trees.items()}, **own}
 
 
-def _fingerprint(group: Group, contents: Mapping[int, str]) -> dict[str, str]:
-    """All that the results of a group depend on, apart from its floats and seeds."""
-    recipe = group.program.recipe
-    settings: dict[str, Any] = vars(group.settings) | {
-        "steps": recipe.steps,
-        "keep_params": recipe.keep_params,
-    }
-    sampler = settings.pop("sampler")
+@functools.cache
+def _versions() -> str:
+    return ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jaxsgd", "jax", "optax"))
+
+
+def _fingerprint(group: Group, of_arrays: Callable[[Any], str]) -> dict[str, str]:
+    """All that a group's results depend on, apart from its data, floats, seeds and length."""
+    settings: dict[str, Any] = dict(vars(group.settings))
+    sampler, scope = settings.pop("sampler"), group.bound.scope
     settings |= {
         "sampling": sampler and sampler.mode,
         "probes": list(map(label, settings["probes"])),
-        "jax_enable_x64": jax.enable_x64.value,
+        "keep_params": group.program.recipe.keep_params,
+        **{mode.name: mode.value for mode in MODES},
     }
-    parts = {
-        name: as_digest(digest(text, [contents[id(group.scope.arrays[x])] for x in arrays]))
-        for name, (text, arrays) in group.program.digests.items()
-    }
+    parts = {}
+    for name, (text, constants) in group.program.digests.items():
+        arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
+        numbers = [scope.numbers[x] for x in constants if x in scope.numbers]
+        parts[name] = as_digest(digest(text, arrays, [x for x in numbers if not x.ndim]))
     return {name: repr(value) for name, value in settings.items()} | parts

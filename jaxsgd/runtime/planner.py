@@ -1,63 +1,35 @@
 """From a request to groups, engines and tiles, with nothing compiled yet."""
 
 import dataclasses
-import functools
-import inspect
 import numbers
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.jaxprs import nbytes
 from jaxsgd.core.memory import show_bytes
-from jaxsgd.core.traces import NeedsValues, Signature, telling
-from jaxsgd.core.tracing import Scope, Tracing
-from jaxsgd.engines.choice import ENGINES, choose
-from jaxsgd.engines.interface import Engine, Tile
-from jaxsgd.runtime.halving import Halving
-from jaxsgd.runtime.memory import kept_bytes, require_memory
-from jaxsgd.runtime.program import Program, Recipe
+from jaxsgd.core.tracing import Tracing
+from jaxsgd.engines.choice import ENGINES
+from jaxsgd.runtime.groups import Group, GroupMaker, Request, factory_parameters
+from jaxsgd.runtime.memory import bytes_in_flight, kept_bytes, require_memory
+from jaxsgd.runtime.program import Program
+from jaxsgd.runtime.starts import Start
+from jaxsgd.runtime.strategies import Halving
 from jaxsgd.spaces import Points, Space
-from jaxsgd.storage.layout import Layout, to_plain
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.metrics import require_metric
-from jaxsgd.training.optimizer import Optimizer, as_optimizer
 from jaxsgd.training.problem import (
     Problem,
-    parameters,
     require_evaluation,
-    with_batch_size,
-    with_handles,
 )
-from jaxsgd.training.records import with_probe_handles
 from jaxsgd.training.sampling import as_seed
-from jaxsgd.training.settings import Settings, resolve
+from jaxsgd.training.settings import Settings
 
 _RESERVED = {"config", "seed", "step", "steps", "optimizer", "status"}
 _LARGE = 10_000  # Runs. A sweep with more is sized up from its first points before it is expanded.
-
-
-class Group(NamedTuple):
-    """Configurations that share one compiled program.
-
-    Attributes:
-        settings: With the user's own probes, where the program has handles.
-        scope: This call's traces and constants.
-        arrays: The inputs that all its runs share: the closed-over arrays, then the problem's.
-    """
-
-    space: str
-    points: Points
-    settings: Settings
-    program: Program
-    scope: Scope
-    arrays: list[Any]
-    engine: Engine
-    reason: str
-    tile: Tile
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -71,7 +43,6 @@ class Plan:
         notes: What the planner had to do that costs time.
     """
 
-    problem: Problem
     seeds: np.ndarray
     groups: list[Group]
     halving: Halving | None
@@ -113,136 +84,73 @@ class Plan:
         return "\n".join(lines + self.notes)
 
 
-def make_plan(
+def plan_sweep(
     problem: Problem,
     spaces: Space | Mapping[str, Space],
     seeds: Any,
     options: dict[str, Any],
     *,
+    start: Any,
+    stored: list[Settings],
     engine: str,
     halving: Halving | None,
     keep_params: bool,
 ) -> Plan:
-    """Check a request and plan it."""
+    """Check a request for a sweep, and plan it."""
     named = _named(spaces)
-    _check_request(problem, named, options, engine, halving)
+    check_request(problem, engine, [name for space in named.values() for name in space.axes])
+    _check_sweep(problem, named, options, halving)
     seed_list = None if isinstance(seeds, numbers.Number) else _seed_list(seeds)
     seed_count = as_count("seeds", seeds) if seed_list is None else len(seed_list)
     runs = seed_count * sum(space.size for space in named.values())
+    if start is not None:
+        listed = range(seed_count) if seed_list is None else seed_list
+        start = Start.of(start, listed, options, is_branch=True)
 
-    def kept(program: Program, configs: int) -> int:
-        return kept_bytes(program, configs, seed_count, parked=halving is not None)
+    def kept(group: Group, configs: int) -> int:
+        return kept_bytes(group, configs, seed_count, parked=halving is not None)
 
-    groups, offset = [], 0
+    groups: list[Group] = []
+    offset = 0
     with Tracing() as tracing:
-        tracer = _Tracer(problem, options, keep_params, tracing)
+        request = Request(problem, seed_count, options, engine, keep_params, start, stored)
+        maker = GroupMaker(request, tracing)
         if runs > _LARGE:
-            firsts = [(s, next(tracer.programs(s, next(s.groups(1))))) for s in named.values()]
-            require_memory(sum(kept(first.program, space.size) for space, first in firsts), runs)
+            firsts = [(s, next(maker.of_space(n, s, next(s.groups(1))))) for n, s in named.items()]
+            require_memory(sum(kept(first, space.size) for space, first in firsts), runs)
         for name, space in named.items():
-            for found in (x for whole in space.groups() for x in tracer.programs(space, whole)):
-                points, program = found.points, found.program
-                _check_records(program, points, halving)
-                chosen = choose(
-                    engine, program.advance, program.cost, seed_count, len(points.indices)
+            for points in space.groups():
+                groups += maker.of_space(
+                    name, space, points._replace(indices=points.indices + offset)
                 )
-                points = points._replace(indices=points.indices + offset)
-                groups.append(Group(name, points, *found[1:], *chosen))
             offset += space.size
-    closed_over = {id(x): nbytes(x) for group in groups for x in group.scope.arrays.values()}
-    memory = sum(kept(group.program, len(group.points.indices)) for group in groups)
-    memory += max(map(_in_flight, groups)) + sum(closed_over.values())
+    for group in groups:
+        _check_records(group.program, group.points, halving)
+    closed_over = {id(x): nbytes(x) for group in groups for x in group.bound.scope.arrays.values()}
+    memory = sum(kept(group, len(group.points.indices)) for group in groups)
+    memory += max(map(bytes_in_flight, groups)) + sum(closed_over.values())
     require_memory(memory, runs)
-    for note in tracer.notes:
+    for note in maker.notes:
         warnings.warn(note, stacklevel=3)
     seed_list = np.arange(seed_count) if seed_list is None else seed_list
-    return Plan(problem, seed_list, groups, halving, memory, list(tracer.notes))
+    return Plan(seed_list, groups, halving, memory, list(maker.notes))
 
 
-class _Found(NamedTuple):
-    """The fields of a `Group` that come from tracing."""
-
-    points: Points
-    settings: Settings
-    program: Program
-    scope: Scope
-    arrays: list[Any]
+def plan_run(request: Request, optimizer: Any, seed: Any, tracing: Tracing) -> Plan:
+    """Plan a sweep of one run. A loader's later batches are traced while `tracing` is open."""
+    group = GroupMaker(request, tracing).of_optimizer(optimizer)
+    return Plan(
+        np.array([seed], np.int64), [group], None, kept_bytes(group, 1, 1, parked=False), []
+    )
 
 
-class _Tracer:
-    """Traces the user's functions for each group of a sweep, and finds or makes its program."""
-
-    def __init__(self, problem: Problem, options: dict[str, Any], keep: bool, tracing: Tracing):
-        self._problem, self._options, self._keep, self._tracing = problem, options, keep, tracing
-        self._accepted = problem.accepts
-        self.notes: dict[str, None] = {}
-
-    def programs(self, space: Space, points: Points) -> Iterator[_Found]:
-        """One program for the points, or one for each value of a float that cannot be traced."""
-        try:
-            yield self._program(space, points)
-            return
-        except NeedsValues as needed:
-            names, only = needed.names, needed.only
-        parts = list(points.make_static(names, only))
-        if len(parts) > 1 and only is None:
-            self.notes[
-                f"{' and '.join(names)} cannot be traced: {space.name} or the problem needs the "
-                "value in Python. Each value gets a compilation of its own. The schedules in "
-                "jaxsgd.schedules, and jnp.where in place of if, avoid that."
-            ] = None
-        for part in parts:
-            yield from self.programs(space, part)
-
-    def _program(self, space: Space, points: Points) -> _Found:
-        options = self._options | {n: v for n, v in points.static.items() if n == "batch_size"}
-        settings, steps = resolve(self._problem, **options)
-        tracing = Tracing(self._tracing)
-        values = {name: tracing.refer_to_floats(name, x) for name, x in points.floats.items()}
-        for name, value in points.static.items():
-            is_plain = type(value) in (type(None), bool, int)
-            values[name] = value if is_plain else tracing.refer_to_object(name, value)
-        problem = with_batch_size(self._problem, settings.batch_size)
-        problem = problem.bind(**{n: x for n, x in values.items() if n in self._accepted})
-        problem = with_handles(problem, tracing)
-
-        def arguments(values: dict[str, Any]) -> dict[str, Any]:
-            """What the factory declares. With `**kwargs` it gets what is left over too."""
-            declared, takes_any = _factory_parameters(space.factory)
-            offered = {"total_steps": steps}
-            offered |= {"batch_size": settings.batch_size} if settings.batch_size else {}
-            spare = values.keys() - {*self._accepted, "batch_size"} if takes_any else ()
-            return {n: x for n, x in (offered | values).items() if n in declared or n in spare}
-
-        for index in telling(
-            points.floats.values()
-        ):  # Traced values escape the factory's own checks.
-            as_optimizer(space.factory(**arguments(points.at(index))))
-        optimizer = Optimizer.from_factory(space.factory, arguments(values), tracing)
-        recipe = Recipe(
-            Layout.of(problem),
-            Signature.of(Optimizer, [optimizer])[0],
-            with_probe_handles(settings, tracing),
-            steps,
-            self._keep,
-        )
-        program, scope = tracing.build(recipe, functools.partial(Program, recipe, optimizer))
-        arrays = to_plain([list(scope.arrays.values()), problem])
-        return _Found(points, settings, program, scope, arrays)
-
-
-def _factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:
-    """The names that a factory declares, and whether it takes others too."""
-    kinds = {parameter.kind for parameter in inspect.signature(factory).parameters.values()}
-    bound = factory.keywords if isinstance(factory, functools.partial) else {}
-    declared = parameters(factory).keys() - (bound.keys() & {"total_steps", "batch_size"})
-    return declared, inspect.Parameter.VAR_KEYWORD in kinds
-
-
-def _in_flight(group: Group) -> int:
-    cost, tile = group.program.cost, group.tile
-    each = tile.seeds * (tile.configs * cost.peak_bytes + cost.feed_bytes + cost.batch_bytes)
-    return each * sum(device.platform == "cpu" for device in group.engine.workers)
+def check_request(problem: Problem, engine: str, swept: Collection[str] = ()) -> None:
+    """The checks that `train` and `sweep` share."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
+    if engine not in ENGINES:
+        raise ValueError(f"engine must be one of {ENGINES}, got {engine!r}.")
+    require_evaluation(problem, swept)
 
 
 def _named(spaces: Space | Mapping[str, Space]) -> Mapping[str, Space]:
@@ -273,29 +181,20 @@ def _seed_list(seeds: Any) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _check_request(
-    problem: Problem,
-    spaces: Mapping[str, Space],
-    options: dict[str, Any],
-    engine: str,
-    halving: Any,
+def _check_sweep(
+    problem: Problem, spaces: Mapping[str, Space], options: dict[str, Any], halving: Any
 ) -> None:
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
     if is_loader(problem.data):
         raise TypeError(
             "a sweep cannot share a data loader. Pass arrays, or a function (key, step)."
         )
-    if engine not in ENGINES:
-        raise ValueError(f"engine must be one of {ENGINES}, got {engine!r}.")
     if not isinstance(halving, Halving | None):
         raise TypeError(f'halving must be like jaxsgd.Halving("val_loss"), got {halving!r}.')
     if "sharding" in options:
         raise TypeError("sharding is for train. A sweep spreads its runs over the devices itself.")
-    require_evaluation(problem, [name for space in spaces.values() for name in space.axes])
     accepted = problem.accepts | {"batch_size"}
     for name, space in spaces.items():
-        declared, takes_any = _factory_parameters(space.factory)
+        declared, takes_any = factory_parameters(space.factory)
         if reserved := space.axes.keys() & _RESERVED:
             raise ValueError(f"{reserved.pop()!r} cannot name a hyperparameter: results use it.")
         if not takes_any and (unknown := space.axes.keys() - {*declared, *accepted}):

@@ -9,14 +9,16 @@ import jax
 import numpy as np
 
 from jaxsgd.core.cache import CACHE
-from jaxsgd.core.fingerprint import fingerprint
+from jaxsgd.core.fingerprint import digest, fingerprint, outline
 from jaxsgd.core.jaxprs import Graph
 from jaxsgd.core.tracing import Scope
+from jaxsgd.core.trees import PyTree
 from jaxsgd.engines.cost import Cost, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
 from jaxsgd.runtime.stages import Traced, depends, trace
 from jaxsgd.storage.layout import Layout
 from jaxsgd.training import step
+from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.problem import Problem
@@ -24,11 +26,12 @@ from jaxsgd.training.records import eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, RunSpec
-from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity, record_steps
+from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity
 
 _SEED = Layout.of(np.uint32(0))
 _FEED_ROWS = 2**15
 _RECORD_BYTES = 2**13  # For each run in a segment.
+_SINGLE = 8  # A run that is alone has room for segments this many times as large.
 _MAX_STEPS = 2**20
 _UNROLL = 10
 _UNROLL_FROM = (
@@ -40,6 +43,11 @@ class Recipe(NamedTuple):
     """All that decides a program, apart from what the user's functions compute.
 
     The problem, the optimizer and the settings hold handles in place of the user's objects.
+
+    Attributes:
+        steps: Those that the call takes, which size the segments.
+        is_single: Whether it is for `train`, and so never runs beside others.
+        batch: A loader's batch.
     """
 
     problem: Layout
@@ -47,6 +55,8 @@ class Recipe(NamedTuple):
     settings: Settings
     steps: int
     keep_params: bool
+    is_single: bool
+    batch: Layout
 
 
 class Program:
@@ -57,17 +67,18 @@ class Program:
         initialize: Gives the model, from the `model_constants` alone. Groups can share it.
         begin: From the model to the carry.
         advance: From the carry, the rows and the intervals to the carry and the records.
-        finish: From the carry to the outcome.
+        finish: From the carry, and a loader's last batch, to the outcome.
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
-        digests: For each of the user's functions, a digest of its trace and the closed-over arrays
-            that it reads, so that a store can tell which has changed.
+        digests: For each of the user's functions, a digest of its trace and the constants that it
+            reads, so that a store can tell which has changed. Our own code has digests too.
+        places: A carry that has the place of each leaf in the list of them.
+        held_hyperparameters: The places of those that the optimizer keeps in its state.
         max_steps: The most steps in a segment.
         pace: The seconds that one step of a tile was last seen to take, by engine and tile.
     """
 
     def __init__(self, recipe: Recipe, optimizer: Optimizer, scope: Scope) -> None:
         self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
-        self.records = record_steps(0, recipe.steps, settings.record_every)
         self.pace: dict[Any, float] = {}
         self.constants = scope.names
         self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
@@ -77,29 +88,34 @@ class Program:
         begin = self._trace(scope, lambda t, model: (step.begin(t, *model),), *model[0].results)[0]
         (self.carry,) = begin.results
         parts = {"init": model} | self._trace_parts(scope)
-        self.digests = {
-            name: (traced.digest(), sorted(read & scope.arrays.keys()))
-            for name, (traced, read) in parts.items()
-        }
+        self.places: Carry = self.carry.structure.unflatten(range(len(self.carry.leaves)))
         traces = {name: traced for name, (traced, _) in parts.items()}
-        finish = self._trace(scope, self._outcome, self.carry)[0]
+        finish = self._trace(scope, self._outcome, self.carry, recipe.batch)[0]
         self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]
         self.carry_axes = self._carry_axes(begin, traces["optimizer"])
+        self.held_hyperparameters = self._held_hyperparameters(begin, traces["optimizer"])
 
-        most = _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_STEPS
-        most_intervals = max(1, _RECORD_BYTES // self.record.nbytes)
-        most = min(max(most, 16), most_intervals * settings.record_every)
+        room = _SINGLE if recipe.is_single else 1
+        most = room * _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_STEPS
+        most = feed_length(recipe.batch.nbytes) - 1 if settings.has_loader else max(most, 16)
+        most_intervals = max(1, room * _RECORD_BYTES // self.record.nbytes)
+        most = min(most, most_intervals * settings.record_every)
         self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
         self.cost = self._cost(traces)
 
         model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
         self.initialize = _share(self._stage(model[0], [], [model_axes]))
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
-        self.finish = self._stage(finish, [self.carry_axes], [BY_RUN])
+        self.finish = self._stage(finish, [self.carry_axes, SHARED], [BY_RUN])
         self.order = _share(self._order()) if settings.sampler else None
         intervals = Intervals(np.int32(0), np.zeros(self.max_intervals, np.int32), np.True_)
         self.advance = self._advance(scope, intervals)
         self._equal: dict[EqualIntervals, Stage] = {}
+
+        self.digests = {name: (x.digest(), sorted(read)) for name, (x, read) in parts.items()}
+        loop = (outline(stage.jaxpr) for stage in (self.begin, self.advance, self.finish))
+        self.digests["the loop"] = digest(*loop), []
+        self.digests["the order of the rows"] = digest(self.order and outline(self.order.jaxpr)), []
 
     def advance_by(self, intervals: EqualIntervals, scope: Scope) -> Stage:
         """Like `advance`, with the intervals compiled in. `scope` is that of the current call."""
@@ -109,17 +125,26 @@ class Program:
 
     def _advance(self, scope: Scope, intervals: Intervals | EqualIntervals) -> Stage:
         unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
-        segment = functools.partial(
-            advance, unroll=unroll, transposed=isinstance(intervals, Intervals)
+        transposed = isinstance(intervals, Intervals) and not self.recipe.is_single
+        segment = functools.partial(advance, unroll=unroll, transposed=transposed)
+        length = feed_length(self.recipe.batch.nbytes)
+        length = length if self.recipe.settings.has_loader else self.max_steps + 1
+        item = self._item()
+        feed = item._replace(
+            leaves=tuple(x._replace(shape=(length, *x.shape)) for x in item.leaves)
         )
-        sampler = self.recipe.settings.sampler
-        rows = sampler and jax.ShapeDtypeStruct((self.max_steps + 1, sampler.batch_size), np.int32)
+        feed_axes = SHARED if self.recipe.settings.has_loader else BY_SEED
         return self._stage(
-            self._trace(scope, segment, self.carry, Layout.of(rows), Layout.of(intervals))[0],
-            [self.carry_axes, BY_SEED, SHARED],
+            self._trace(scope, segment, self.carry, feed, Layout.of(intervals))[0],
+            [self.carry_axes, feed_axes, SHARED],
             [self.carry_axes, BY_RUN],
             once=False,
         )
+
+    def _item(self) -> Layout:
+        """What the feed holds for one step: its rows, or a loader's batch, or nothing."""
+        sampler = self.recipe.settings.sampler
+        return Layout.of(np.zeros(sampler.batch_size, np.int32)) if sampler else self.recipe.batch
 
     def _trace(
         self,
@@ -158,8 +183,8 @@ class Program:
         )
         return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
 
-    def _outcome(self, spec: RunSpec, carry: Carry) -> tuple[dict[str, Any]]:
-        end = outcome(spec, carry)
+    def _outcome(self, spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[dict[str, Any]]:
+        end = outcome(spec, carry, batch)
         kept = {"diverged": end.diverged, "stopped_at": end.stopped_at}
         if self.recipe.keep_params:
             kept |= {"params": end.params, "state": end.state}
@@ -169,9 +194,8 @@ class Program:
         return (kept | {"best": best, "first_loss": carry.guard.first_loss},)
 
     def _trace_parts(self, scope: Scope) -> dict[str, tuple[Traced, set[str]]]:
-        sampler = self.recipe.settings.sampler
-        rows = Layout.of(sampler and np.zeros(sampler.batch_size, np.int32))
-        data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, rows)
+        item = self._item()
+        data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, item)
         (batch,) = data[0].results
 
         def loss(spec: RunSpec, carry: Carry, batch: Any) -> tuple[Any, ...]:
@@ -196,15 +220,13 @@ class Program:
 
     def _carry_axes(self, begin: Traced, optimizer: Traced) -> list[Axes]:
         """Counters that every run agrees on have no axes, so what they feed is computed once."""
-        names = [leaf.name for leaf in self.carry.leaves]
-        first = depends(begin.jaxpr, [True] * len(begin.jaxpr.in_avals))
+        places, first = self.places, depends(begin.jaxpr, [True] * len(begin.jaxpr.in_avals))
+        shared = {places.step}
         # Skipped and stopped steps leave the optimizer's counters behind, in some runs only.
-        in_lockstep = not any(name.startswith((".loss_scale", ".plateau")) for name in names)
-        varies = [
-            name != ".step"
-            and not (in_lockstep and name.startswith(".opt_state") and leaf.shape == () and not own)
-            for name, leaf, own in zip(names, self.carry.leaves, first, strict=True)
-        ]
+        if places.loss_scale is None and places.plateau is None:
+            optimizer_state = jax.tree.leaves(places.opt_state)
+            shared |= {x for x in optimizer_state if not (self.carry.leaves[x].shape or first[x])}
+        varies = [place not in shared for place in range(len(first))]
         update = optimizer.jaxpr
         before = sum(len(layout.leaves) for layout in optimizer.arguments[:3])
         while True:
@@ -215,20 +237,30 @@ class Program:
                 return [BY_RUN if flag else SHARED for flag in varies]
             varies = wider
 
+    def _held_hyperparameters(self, begin: Traced, optimizer: Traced) -> set[int]:
+        """They are the leaves that come from no model, and that an update passes on as they are."""
+        inputs, model = len(begin.jaxpr.in_avals), len(begin.arguments[-1].leaves)
+        from_model = depends(begin.jaxpr, [k >= inputs - model for k in range(inputs)])
+        update = optimizer.jaxpr.jaxpr
+        given = update.invars[sum(len(layout.leaves) for layout in optimizer.arguments[:3]) :]
+        places = jax.tree.leaves(self.places.opt_state)
+        return {x for x in places if update.outvars[x] is given[x] and not from_model[x]}
+
     def _cost(self, parts: dict[str, Traced]) -> Cost:
-        loss, update, measures = (
+        data, loss, update, measures = (
             count_work(parts[name].jaxpr.jaxpr)
-            for name in ("loss", "optimizer", "evaluate or probes")
+            for name in ("data", "loss", "optimizer", "evaluate or probes")
         )
-        share = len(self.records) / self.recipe.steps
+        share = 1 / self.recipe.settings.record_every + 1 / self.recipe.steps
         products = loss.products + update.products + share * measures.products
         elements = loss.elements + update.elements + share * measures.elements
+        is_open = any(work.is_open for work in (data, loss, update, measures))
         batch_bytes = parts["data"].results[0].nbytes
         sampler = self.recipe.settings.sampler
         scratch = 4 * loss.elements / max(1, self._microbatches())
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes
         return Cost(
-            work=loss._replace(products=products, elements=elements),
+            work=loss._replace(products=products, elements=elements, is_open=is_open),
             steps=self.recipe.steps,
             itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,

@@ -1,20 +1,23 @@
-"""Advance one tile, segment by segment. This is what a worker thread does."""
+"""Advance one tile, segment by segment. This is the only host loop of training."""
 
-import threading
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxsgd.engines.interface import BY_RUN, Kernel, Stage, Tile
-from jaxsgd.runtime.planner import Group
+from jaxsgd.engines.choice import Choice
+from jaxsgd.engines.interface import BY_RUN, Kernel, Stage
+from jaxsgd.runtime.groups import BoundProgram, Group
+from jaxsgd.storage.layout import Layout, to_plain
 from jaxsgd.storage.table import Checkpoint
 from jaxsgd.training.records import settle
-from jaxsgd.training.timeline import EqualIntervals, Segment, next_segment
+from jaxsgd.training.timeline import EqualIntervals, next_segment
 
 _SEGMENT_SECONDS = 0.25
+_GROWTH = 16  # A segment has at most this many times the steps of the one before.
 _CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_BYTES_PER_SECOND = 4e6  # A larger checkpoint is made less often.
 
@@ -23,7 +26,7 @@ class Task(NamedTuple):
     """Take some runs of a group from step `start` (-1 if they have not begun) to step `stop`."""
 
     group: int
-    tile: Tile
+    choice: Choice
     configs: np.ndarray
     seeds: np.ndarray
     start: int
@@ -34,61 +37,99 @@ class Task(NamedTuple):
         return np.tile(self.configs, len(self.seeds)), np.repeat(self.seeds, len(self.configs))
 
 
+class NewRecords(NamedTuple):
+    """The records of a stretch: `values` are over (run, record), up to each run's `last` step."""
+
+    steps: np.ndarray
+    values: dict[str, np.ndarray]
+    last: np.ndarray
+
+
+class Stretch(NamedTuple):
+    """The runs of a task have taken some more `steps`. The rest is there if it was asked for."""
+
+    task: Task
+    steps: int
+    records: NewRecords | None = None
+    checkpoint: Checkpoint | None = None
+
+
 class Worker(NamedTuple):
     """What the thread that runs a task needs from the driver."""
 
     device: jax.Device
     kernel: Callable[[Stage], Kernel]
-    data: list[Any]
-    halt: threading.Event
-    report: Callable[[int], Any]
-    has_store: bool
+    place: Callable[[Any], Any]
+    is_halted: Callable[[], bool]
+    wants_checkpoints: bool
+    wants_records: bool
 
 
-def has_equal_intervals(device: jax.Device) -> bool:
-    """An accelerator asks the host before each iteration of a loop of unknown length."""
-    return device.platform != "cpu"
+def has_equal_intervals(group: Group, device: jax.Device) -> bool:
+    """An accelerator asks the host before each iteration of a loop of unknown length.
+
+    So it gets loops of known length, unless the run has to wait for the host anyway.
+    """
+    return device.platform != "cpu" and not (group.loader or group.program.cost.work.is_open)
 
 
 def run_task(
     task: Task, group: Group, all_seeds: np.ndarray, past: Checkpoint | None, worker: Worker
-) -> Iterator[Checkpoint]:
-    """Yield checkpoints on the way, if asked to, and then the runs at the end or the halt."""
-    program, runs = group.program, _Runs(task, group, all_seeds, past, worker)
-    count = len(task.configs) * len(task.seeds)
-    records = program.records[program.records <= task.stop]
-    equal, key = has_equal_intervals(worker.device), (group.engine.name, task.tile)
-    guess, saved_at = group.engine.pace(program.cost, task.tile), time.monotonic()
-    while runs.step < task.stop and not (runs.step and worker.halt.is_set()):
-        size = count * (program.carry.nbytes + runs.taken * program.record.nbytes)
-        wait = max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_BYTES_PER_SECOND)
-        if (
-            worker.has_store
-            and runs.step > max(task.start, 0)
-            and time.monotonic() > saved_at + wait
-        ):
-            yield runs.checkpoint()
-            saved_at = time.monotonic()
+) -> Iterator[Stretch]:
+    """Yield after each segment. The last stretch has a checkpoint, also after a halt."""
+    program, (engine, _, tile) = group.program, task.choice
+    runs = _Runs(task, group, all_seeds, past, worker)
+    first, saved_at, reported = runs.step, time.monotonic(), runs.taken
+    first_record, key = runs.taken, (engine.name, tile)
+    is_equal = has_equal_intervals(group, worker.device)
+    # A step of unknown cost could take very long, so the first segment has just one.
+    limit = 1 if program.cost.work.is_open or group.loader else math.inf
+    guess = engine.pace(program.cost, tile)
+    while True:
         # On an accelerator each new segment length compiles again, so keep the estimated length
         # and do not adapt it to the measured time.
-        pace = guess if equal else program.pace.get(key, guess)
-        most = min(max(int(_SEGMENT_SECONDS / pace), 1), program.max_steps)
-        segment = next_segment(
-            records, runs.step, runs.taken, most, program.max_intervals, equal=equal
-        )
-        seconds = runs.advance(segment)
-        if segment.stop > segment.start:
-            program.pace[key] = max(seconds / (segment.stop - segment.start), pace / 16)
-            if runs.have_stopped():
-                runs.step, runs.taken = task.stop, len(records)
-        worker.report((runs.step - segment.start) * count)
-    yield runs.checkpoint()
+        pace = guess if is_equal else program.pace.get(key, _GROWTH * guess)
+        steps = int(min(max(_SEGMENT_SECONDS / pace, 1), program.max_steps, limit))
+        intervals = program.max_intervals
+        if worker.wants_records and not is_equal:  # Early records are reported as they come.
+            intervals = min(intervals, 1 + (runs.taken - first_record) // 4)
+        before, seconds = runs.step, runs.advance(steps, intervals)
+        if runs.step > before:
+            program.pace[key] = max(seconds / (runs.step - before), pace / _GROWTH)
+            limit *= _GROWTH
+        elif runs.step == first and not runs.is_out_of_data:
+            continue  # It has only taken the record at step 0, whose loss is yet to be seen.
+
+        has_ended = runs.step == task.stop or runs.have_ended()
+        is_last = has_ended or runs.is_out_of_data or worker.is_halted()
+        if is_last and not has_ended and program.recipe.is_single:
+            runs.close()
+        news = runs.records_from(reported) if worker.wants_records else None
+        reported = runs.taken
+        if has_ended:
+            runs.step = task.stop
+        size = len(task.configs) * len(task.seeds) * runs.checkpoint_bytes
+        wait = max(_CHECKPOINT_SECONDS, size / _CHECKPOINT_BYTES_PER_SECOND)
+        checkpoint = None
+        if is_last or (worker.wants_checkpoints and time.monotonic() > saved_at + wait):
+            checkpoint, saved_at = runs.checkpoint(), time.monotonic()
+        yield Stretch(task, runs.step - before, news, checkpoint)
+        if is_last:
+            return
+        if worker.is_halted():  # An observer has asked for it, so take no further step.
+            if program.recipe.is_single:
+                runs.close()
+            yield Stretch(task, 0, None, runs.checkpoint())
+            return
 
 
 class _Runs:
     """The runs of a task, as an engine holds them.
 
     A tile at the edge of the grid is filled up with copies of its last runs.
+
+    Attributes:
+        taken: The number of records so far.
     """
 
     def __init__(
@@ -99,78 +140,155 @@ class _Runs:
         past: Checkpoint | None,
         worker: Worker,
     ) -> None:
-        program, kernel = group.program, worker.kernel
-        self._task, self._program, self._scope, self._kernel = task, program, group.scope, kernel
-        configs = np.minimum(np.arange(task.tile.configs), len(task.configs) - 1)
-        seeds = np.minimum(np.arange(task.tile.seeds), len(task.seeds) - 1)
+        self._task, self._group, self._worker = task, group, worker
+        self._records = group.records[group.records <= task.stop]
+        program, tile = group.program, task.choice.tile
+        configs = np.minimum(np.arange(tile.configs), len(task.configs) - 1)
+        seeds = np.minimum(np.arange(tile.seeds), len(task.seeds) - 1)
         self._seeds = all_seeds[task.seeds[seeds]].astype(np.uint32)
-        dtype, chosen = jax.dtypes.canonicalize_dtype(float), task.configs[configs]
-        with np.errstate(over="ignore"):
-            numbers = [
-                (x[chosen] if x.ndim else x).astype(dtype) for x in group.scope.numbers.values()
-            ]
-        self._given = self._seeds, *numbers, *worker.data
-        if past is None:
-            constants = dict(zip(program.constants, self._given[1:], strict=False))
-            model = kernel(program.initialize)(
-                self._seeds,
-                *(constants[name] for name in program.model_constants),
-                *self._given[1 + len(constants) :],
-            )
-            self._carry = kernel(program.begin)(*self._given, *model)
-        else:
+        self._configs = task.configs[configs]
+        self._bind(group.bound)
+
+        if past is None and group.start:
+            past = group.start.checkpoint(program, *task.runs())
+        leaves: list[Any] = list(past.carry) if past else [None]
+        self._carry = list(self._begin()) if any(x is None for x in leaves) else leaves.copy()
+        if past:
             places = seeds[:, None] * len(task.configs) + configs
-            parked = zip(past.carry, program.carry_axes, strict=True)
-            self._carry = [x[places] if axes == BY_RUN else x[0] for x, axes in parked]
+            # Runs that became NaN were left early, with counters that the others must not share.
+            lead = np.argmax(leaves[program.places.step])
+            for place, (x, axes) in enumerate(zip(leaves, program.carry_axes, strict=True)):
+                if x is not None:
+                    self._carry[place] = x[places] if axes == BY_RUN else x[lead]
+            self._carry[program.places.step] = np.int32(past.step)
         self._history = [past.history] if past else []
         self.step: int = past.step if past else 0
         self.taken: int = past.history[0].shape[1] if past else 0
+        self.is_out_of_data = False
+        if group.loader:
+            group.loader.skip_to(self.step)
 
-    def advance(self, segment: Segment) -> float:
-        """Run a segment, and return the seconds that it took, apart from compiling."""
-        program, intervals = self._program, segment.intervals
-        stage = (
-            program.advance_by(intervals, self._scope)
-            if isinstance(intervals, EqualIntervals)
-            else None
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._program.carry.nbytes + self.taken * self._program.record.nbytes
+
+    def advance(self, steps: int, intervals: int) -> float:
+        """Run a segment within these limits, and return its seconds apart from compiling."""
+        began, loader, feed = time.monotonic(), self._group.loader, None
+        if loader:
+            feed, steps = loader.feed(steps, int(self._records[-1]) - self.step)
+            if not steps and self.step < self._records[min(self.taken, len(self._records) - 1)]:
+                self.is_out_of_data = True
+                return 0.0
+            self._bind(self._group.bound_for(Layout.of(jax.tree.map(lambda x: x[0], feed))))
+        program = self._program
+        segment = next_segment(
+            self._records[: self.taken + intervals],
+            self.step,
+            self.taken,
+            steps,
+            program.max_intervals,
+            equal=has_equal_intervals(self._group, self._worker.device),
         )
-        advance = self._kernel(stage or program.advance)
-        order, sampler = (
-            program.order and self._kernel(program.order),
-            program.recipe.settings.sampler,
+        reading, stage = time.monotonic() - began, program.advance
+        if isinstance(segment.intervals, EqualIntervals):
+            stage = program.advance_by(segment.intervals, self._bound.scope)
+        advance = self._worker.kernel(stage)
+        order = program.order and self._worker.kernel(program.order)
+
+        began, sampler = time.monotonic(), program.recipe.settings.sampler
+        rows = (
+            order(self._seeds, sampler.cursor(self.step)) if order and sampler else to_plain(feed)
         )
-        began = time.monotonic()
-        rows = order(self._seeds, sampler.cursor(self.step)) if order and sampler else ()
-        results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(intervals))
-        self._carry, values = results[: len(self._carry)], results[len(self._carry) :]
-        self._history.append([self._to_host(x)[:, : len(segment.records)] for x in values])
+        results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(segment.intervals))
+        if loader:  # JAX has returned before the segment has finished, so this overlaps with it.
+            loader.drop(segment.stop - self.step)
+            loader.read_ahead(min(steps + 1, int(self._records[-1]) - segment.stop))
+        self._carry, values = list(results[: len(self._carry)]), results[len(self._carry) :]
+        values = [self._by_run(x)[:, : len(segment.records)] for x in values]
+        if segment.records or not self._history:
+            self._history.append(values)
         self.step, self.taken = segment.stop, segment.records.stop
-        return time.monotonic() - began
+        return reading + time.monotonic() - began
 
-    def have_stopped(self) -> bool:
-        if not self._program.recipe.settings.stop:
-            return False
-        carry = self._program.carry.structure.unflatten(self._carry)
-        return bool(np.asarray(carry.plateau.stopped_at).min() >= 0)
+    def close(self) -> None:
+        """Take a record here, unless there is one, so that the history ends where the run does."""
+        if self._records[self.taken - 1] < self.step:
+            self._records = np.append(self._records[: self.taken], np.int32(self.step))
+            self.advance(1, 1)
+
+    def have_ended(self) -> bool:
+        """Whether every run has been stopped, or has become NaN for good."""
+        program = self._program
+        loss = program.record.structure.unflatten(self._history[-1])["train_loss"][:, -1]
+        ended = np.zeros(len(loss), bool)
+        if (plateau := program.places.plateau) is not None:
+            ended = self._by_run(self._carry[plateau.stopped_at]) >= 0
+        if ended.all() or not (ended | np.isnan(loss)).all():
+            return bool(ended.all())
+        for place in jax.tree.leaves(program.places.params):
+            values = self._by_run(self._carry[place])
+            ended = ended | np.isnan(values).any(axis=tuple(range(1, values.ndim)))
+        return bool(ended.all())
+
+    def records_from(self, first: int) -> NewRecords:
+        """The records from number `first` on."""
+        parts: list[list[np.ndarray]] = []
+        while sum(part[0].shape[1] for part in parts) < self.taken - first:
+            parts.insert(0, self._history[-1 - len(parts)])
+        steps, places = self._records[first : self.taken], self._program.places
+        last = np.full(len(self._history[0][0]), self.step)
+        if places.plateau is not None:
+            stopped_at = self._by_run(self._carry[places.plateau.stopped_at])
+            last = np.where(stopped_at < 0, last, stopped_at)
+        first_loss = self._by_run(self._carry[places.guard.first_loss])
+        values = settle(self._joined(parts), steps, first_loss, None) if parts else {}
+        return NewRecords(steps, values, last)
 
     def checkpoint(self) -> Checkpoint:
-        program, (configs, seeds) = self._program, self._task.runs()
-        outcome = list(map(self._to_host, self._kernel(program.finish)(*self._given, *self._carry)))
+        program, loader, (configs, seeds) = self._program, self._group.loader, self._task.runs()
+        if loader:
+            self._bind(self._group.bound_for(Layout.of(loader.last)))
+        batch = to_plain(loader and loader.last)
+        finish = self._worker.kernel(self._program.finish)
+        outcome = list(map(self._by_run, finish(*self._given, *self._carry, *batch)))
         end = program.outcome.structure.unflatten(outcome)
-        joined = [np.concatenate(parts, axis=1) for parts in zip(*self._history, strict=True)]
-        values = program.record.structure.unflatten(joined)
-        values = settle(values, program.records[: self.taken], end["first_loss"], end["stopped_at"])
-        parked = []
-        if self.step < program.recipe.steps:
-            carry = program.carry.structure.unflatten(self._carry)._replace(
-                step=np.int32(self.step)
-            )
-            parked = [
-                self._to_host(x) if axes == BY_RUN else np.broadcast_to(x, (len(seeds), *x.shape))
-                for x, axes in zip(jax.tree.leaves(carry), program.carry_axes, strict=True)
+        steps = self._records[self._records <= self.step]
+        values = settle(self._joined(self._history), steps, end["first_loss"], end["stopped_at"])
+        carry = []
+        if program.recipe.keep_params or self.step < self._group.records[-1]:
+            carry = [
+                self._own(x) if axes == BY_RUN else np.broadcast_to(x, (len(seeds), *x.shape))
+                for x, axes in zip(self._carry, program.carry_axes, strict=True)
             ]
-        return Checkpoint(self.step, configs, seeds, jax.tree.leaves(values), outcome, parked)
+        return Checkpoint(self.step, configs, seeds, jax.tree.leaves(values), outcome, carry)
 
-    def _to_host(self, array: Any) -> np.ndarray:
-        own = np.asarray(array)[: len(self._task.seeds), : len(self._task.configs)]
+    def _bind(self, bound: BoundProgram) -> None:
+        """Use this program, and get ready the arguments that each of its stages begins with."""
+        dtype, numbers = jax.dtypes.canonicalize_dtype(float), bound.scope.numbers.values()
+        with np.errstate(over="ignore"):
+            floats = [(x[self._configs] if x.ndim else x).astype(dtype) for x in numbers]
+        self._bound, self._program = bound, bound.program
+        self._given = self._seeds, *floats, *map(self._worker.place, bound.arrays)
+
+    def _begin(self) -> Sequence[Any]:
+        program, kernel = self._program, self._worker.kernel
+        constants = dict(zip(program.constants, self._given[1:], strict=False))
+        model = kernel(program.initialize)(
+            self._seeds,
+            *(constants[name] for name in program.model_constants),
+            *self._given[1 + len(constants) :],
+        )
+        return kernel(program.begin)(*self._given, *model)
+
+    def _joined(self, parts: list[list[np.ndarray]]) -> dict[str, np.ndarray]:
+        joined = [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
+        return self._program.record.structure.unflatten(joined)
+
+    def _own(self, array: Any) -> np.ndarray:
+        """An array over the tile, on the host and without the runs that fill the tile up."""
+        return np.asarray(array)[: len(self._task.seeds), : len(self._task.configs)]
+
+    def _by_run(self, array: Any) -> np.ndarray:
+        own = self._own(array)
         return own.reshape(own.shape[0] * own.shape[1], *own.shape[2:])

@@ -11,10 +11,10 @@ from jaxsgd.storage.table import Checkpoint, GroupRuns, history_dtype
 
 
 def pack(group_runs: GroupRuns, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Name the arrays of a checkpoint from the table."""
     arrays: dict[str, Any] = {"step": checkpoint.step}
     for part, layout in _layouts(group_runs).items():
         for leaf, array in zip(layout.leaves, getattr(checkpoint, part), strict=False):
-            array = array.astype(_dtype(part, leaf), copy=False)
             # The format knows only NumPy's own dtypes, so bfloat16 and its kin go as their bits.
             foreign = not issubclass(array.dtype.type, np.number | np.bool_)
             arrays[part + leaf.name] = array.view(f"u{array.itemsize}") if foreign else array
@@ -29,9 +29,10 @@ def unpack(
     rows: np.ndarray | slice = slice(None),
 ) -> Checkpoint:
     """The inverse of `pack`, for the `rows` that go to `configs` and `seeds`."""
+    has_carry = any(name.startswith("carry") for name in arrays)
     parts = {
         part: [arrays[part + x.name].view(_dtype(part, x))[rows] for x in layout.leaves]
-        if part != "carry" or "carry.step" in arrays
+        if part != "carry" or has_carry
         else []
         for part, layout in _layouts(group_runs).items()
     }

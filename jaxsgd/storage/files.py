@@ -22,9 +22,11 @@ class StoreError(RuntimeError):
 
     Attributes:
         result: If a sweep was under way, what it had finished.
+        run: If `train` or `resume` was, the run so far.
     """
 
     result: Any = None
+    run: Any = None
 
 
 def new_name(*parts: str) -> str:
@@ -44,7 +46,7 @@ def writing(path: pathlib.Path) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise StoreError(
             f"cannot write to the store {path.parent}: {error.strerror or error}. What it holds is "
-            "intact. Fix that, and run the sweep again to go on."
+            "intact. Fix that, and make the same call again to go on."
         ) from error
     finally:
         partial.unlink(missing_ok=True)

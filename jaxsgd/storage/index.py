@@ -3,62 +3,71 @@
 import collections
 import json
 import pathlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.core.fingerprint import digest, label
+from jaxsgd.core.fingerprint import digest
 from jaxsgd.spaces import Points
+from jaxsgd.storage import migrations
 from jaxsgd.storage.files import MANIFEST, StoreError, new_name, reading, write_arrays, writing
-from jaxsgd.storage.layout import Layout, Leaf
+from jaxsgd.storage.settings import settings_from_json, settings_to_json
+from jaxsgd.storage.skeletons import from_json, layout_from_json, layout_to_json, to_json
 from jaxsgd.storage.table import GroupRuns, RunTable
-from jaxsgd.training.timeline import record_steps
 
-FORMAT = 1
+FORMAT = 2
+_TREES = "record", "outcome", "carry"
 _RESTORE = "Restore it from a copy; the files of runs beside it are untouched."
 
 
-class Entry(NamedTuple):
-    """One group: its description in the manifest, and a row for each of its configurations."""
+class Configs(NamedTuple):
+    """A row for each configuration of a group. `order` is its place among those of all groups."""
 
-    about: dict[str, Any]
     order: np.ndarray
+    ids: np.ndarray
     floats: np.ndarray
     pruned: np.ndarray
 
 
+class StoredGroup(NamedTuple):
+    """One group: its description in the manifest, its records' steps and its configurations."""
+
+    about: dict[str, Any]
+    records: np.ndarray
+    configs: Configs
+
+
 class Index(NamedTuple):
     seeds: np.ndarray
-    entries: dict[str, Entry]
-    tiles: dict[str, list[int]]
+    groups: dict[str, StoredGroup]
 
 
 def index_of(run_table: RunTable) -> Index:
-    """Describe a table. A group's key says which space and static values it is for."""
-    entries = {}
+    """Describe a table. A group's key says which space, conditions and static values it is for."""
+    groups = {}
     seen: collections.Counter[str] = collections.Counter()
     for group_runs in run_table.groups:
-        static = {name: _to_json(value) for name, value in group_runs.points.static.items()}
-        names = sorted(group_runs.points.floats)
-        identity = json.dumps([group_runs.space, static, names], sort_keys=True)
-        seen[identity] += 1  # Two lambdas have one label.
-        about = {
+        about: dict[str, Any] = {
             "space": group_runs.space,
-            "static": static,
-            "floats": names,
-            "batch_size": group_runs.batch_size,
-            "steps": group_runs.steps,
-            "record_every": int(group_runs.records[1]),
-            "fingerprint": group_runs.fingerprint(),
-            "record": _skeleton(group_runs.record.structure, group_runs.record.leaves),
-            "outcome": _skeleton(group_runs.outcome.structure, group_runs.outcome.leaves),
+            "conditions": {name: to_json(x) for name, x in group_runs.conditions.items()},
+            "static": {name: to_json(x) for name, x in group_runs.points.static.items()},
+            "floats": sorted(group_runs.points.floats),
         }
-        entry = Entry(about, group_runs.points.indices, float_rows(group_runs), group_runs.pruned)
-        entries[digest(identity, seen[identity])[:12]] = entry
-    return Index(run_table.seeds, entries, {})
+        identity = json.dumps(about, sort_keys=True)
+        seen[identity] += 1  # Two lambdas have one label.
+        about |= {
+            "settings": settings_to_json(group_runs.settings),
+            "start": group_runs.start,
+            "lengths": [group_runs.steps],
+            "fingerprint": group_runs.fingerprint(),
+            "tiles": dict(group_runs.tiles),
+            **{part: layout_to_json(getattr(group_runs, part)) for part in _TREES},
+        }
+        places, floats = group_runs.points.indices, float_rows(group_runs)
+        configs = Configs(places, group_runs.ids, floats, group_runs.pruned)
+        key = digest(identity, seen[identity])[:12]
+        groups[key] = StoredGroup(about, group_runs.records, configs)
+    return Index(run_table.seeds, groups)
 
 
 def float_rows(group_runs: GroupRuns) -> np.ndarray:
@@ -70,21 +79,22 @@ def float_rows(group_runs: GroupRuns) -> np.ndarray:
 def run_table_of(index: Index) -> RunTable:
     """An empty table for all that an index lists."""
     groups = []
-    for about, order, floats, pruned in index.entries.values():
-        static = {name: _from_json(value) for name, value in about["static"].items()}
-        columns = dict(zip(about["floats"], floats.T, strict=True))
+    for about, records, configs in index.groups.values():
+        static = {name: from_json(value) for name, value in about["static"].items()}
+        columns = dict(zip(about["floats"], configs.floats.T, strict=True))
         group_runs = GroupRuns(
             space=about["space"],
-            points=Points(order, static, columns),
+            points=Points(configs.order, static, columns),
             seed_count=len(index.seeds),
-            batch_size=about["batch_size"],
-            records=record_steps(0, about["steps"], about["record_every"]),
-            record=_layout(about["record"]),
-            outcome=_layout(about["outcome"]),
-            carry=Layout.of(None),
+            settings=settings_from_json(about["settings"]),
+            records=records,
             fingerprint=about["fingerprint"].copy,
+            start=about["start"],
+            conditions={name: from_json(value) for name, value in about["conditions"].items()},
+            tiles=about["tiles"],
+            **{part: layout_from_json(about[part]) for part in _TREES},
         )
-        group_runs.pruned = pruned
+        group_runs.ids, group_runs.pruned = configs.ids, configs.pruned
         groups.append(group_runs)
     return RunTable(index.seeds, groups)
 
@@ -92,16 +102,15 @@ def run_table_of(index: Index) -> RunTable:
 def write_index(folder: pathlib.Path, index: Index) -> None:
     name = new_name("index")
     tables = {
-        f"{key}/{field}": getattr(entry, field)
-        for key, entry in index.entries.items()
-        for field in Entry._fields[1:]
+        f"{key}/{field}": array
+        for key, group in index.groups.items()
+        for field, array in {"records": group.records, **group.configs._asdict()}.items()
     }
     write_arrays(folder / name, {"seeds": index.seeds, **tables})
     manifest = {
         "jaxsgd_store": FORMAT,
         "index": name,
-        "groups": {key: entry.about for key, entry in index.entries.items()},
-        "tiles": index.tiles,
+        "groups": {key: group.about for key, group in index.groups.items()},
     }
     with writing(folder / MANIFEST) as file:
         file.write(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode())
@@ -129,13 +138,18 @@ def read_index(folder: pathlib.Path) -> Index:
     manifest = read_manifest(folder)
     with (
         reading(folder / pathlib.Path(manifest["index"]).name, _RESTORE) as file,
-        np.load(file) as tables,
+        np.load(file) as arrays,
     ):
-        entries = {
-            key: Entry(about, *(tables[f"{key}/{field}"] for field in Entry._fields[1:]))
+        manifest, tables = migrations.upgrade(manifest, dict(arrays))
+        groups = {
+            key: StoredGroup(
+                about,
+                tables[f"{key}/records"],
+                Configs(*(tables[f"{key}/{field}"] for field in Configs._fields)),
+            )
             for key, about in manifest["groups"].items()
         }
-        return Index(tables["seeds"], entries, manifest["tiles"])
+        return Index(tables["seeds"], groups)
 
 
 def matches(wanted: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,48 +175,3 @@ def _as_keys(rows: np.ndarray) -> np.ndarray:
 
 def _checksum(manifest: dict[str, Any]) -> str:
     return digest(json.dumps(manifest, sort_keys=True))
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return list(map(_to_json, value))
-    return value if isinstance(value, int | float | str | None) else label(value)
-
-
-def _from_json(value: Any) -> Any:
-    return tuple(map(_from_json, value)) if isinstance(value, list) else value
-
-
-def _skeleton(structure: Any, leaves: Sequence[Leaf], depth: int = 0) -> Any:
-    """A tree in JSON. A class of the user's becomes a dict, so that reading needs no code."""
-    if not leaves:
-        kind = (structure.node_data() or [None])[0]
-        return {kind.__name__: []} if kind in (dict, list, tuple) else None
-    if structure.node_data() is None:
-        (leaf,) = leaves
-        return {"array": [leaf.name, leaf.shape, leaf.dtype.name, leaf.key_type]}
-    (kind, keys), children, start = structure.node_data(), [], 0
-    for place, child in enumerate(structure.children()):
-        own = leaves[start : (start := start + child.num_leaves)]
-        name = keys[place] if kind is dict else own and own[0].path[depth]
-        children.append([_to_json(name), _skeleton(child, own, depth + 1)])
-    if kind in (list, tuple):
-        return {kind.__name__: [child for _, child in children]}
-    return {"dict": [pair for pair in children if pair[0] != []]}
-
-
-def _layout(skeleton: Any) -> Layout:
-    def build(node: Any, *path: Any) -> Any:
-        match node:
-            case {"array": [name, shape, dtype, key_type]}:
-                return Leaf(name, path, tuple(shape), jnp.dtype(dtype), key_type)
-            case {"dict": pairs}:
-                return {_from_json(key): build(child, *path, key) for key, child in pairs}
-            case {"list": children}:
-                return [build(child, *path, place) for place, child in enumerate(children)]
-            case {"tuple": children}:
-                return tuple(build({"list": children}, *path))
-        return None
-
-    leaves, structure = jax.tree.flatten(build(skeleton), lambda node: isinstance(node, Leaf))
-    return Layout(structure, tuple(leaves))

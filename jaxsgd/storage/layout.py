@@ -54,6 +54,29 @@ class Layout(NamedTuple):
         )
 
 
+def in_classes(tree: PyTree, template: PyTree, name: str) -> PyTree:
+    """The leaves of `tree` in the structure of `template`, which has the same paths and shapes."""
+    found = {tuple(map(_key, path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+    def leaf_at(path: jax.tree_util.KeyPath, wanted: Any) -> Any:
+        leaf = found.pop(tuple(map(_key, path)), None)
+        if leaf is None or leaf.shape != wanted.shape:
+            raise ValueError(
+                f"the problem's init gives {name}{jax.tree_util.keystr(path)} of shape "
+                f"{wanted.shape}, and the run has {'none' if leaf is None else leaf.shape}. Pass "
+                "the problem that it was trained on."
+            )
+        return leaf
+
+    built = jax.tree.map_with_path(leaf_at, template)
+    if found:
+        raise ValueError(
+            f"the run has {name} at {next(iter(found))}, which the problem's init does not give. "
+            "Pass the problem that it was trained on."
+        )
+    return built
+
+
 def to_plain(tree: PyTree) -> list[Any]:
     """The leaves, with keys as their data and Python floats as arrays."""
 

@@ -2,16 +2,34 @@
 
 import contextlib
 import pathlib
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxsgd.storage.arrays import unpack
 from jaxsgd.storage.files import MANIFEST, StoreError, reading
-from jaxsgd.storage.index import Index, float_rows, matches, read_index, run_table_of
-from jaxsgd.storage.table import Checkpoint, GroupRuns, RunTable, compact
+from jaxsgd.storage.index import Index, float_rows, matches, read_index, read_manifest, run_table_of
+from jaxsgd.storage.settings import settings_from_json
+from jaxsgd.storage.table import GroupRuns, RunTable, compact
+from jaxsgd.training.settings import Settings
 
 _MOVE = "Restore it, or move it out of the store to have its runs computed again."
 _ATTEMPTS = 20
+
+
+class CheckpointFile(NamedTuple):
+    """The runs that a file of checkpoints holds. Once all are past `step`, it is of no use."""
+
+    group_runs: GroupRuns
+    step: int
+    configs: np.ndarray
+    seeds: np.ndarray
+
+
+def stored_settings(folder: pathlib.Path) -> list[Settings]:
+    """The settings of each group of a store, if there is one in the current format."""
+    groups = read_manifest(folder)["groups"] if (folder / MANIFEST).is_file() else {}
+    return [settings_from_json(x["settings"]) for x in groups.values() if "settings" in x]
 
 
 def read_store(folder: pathlib.Path) -> RunTable:
@@ -29,22 +47,21 @@ def read_store(folder: pathlib.Path) -> RunTable:
 
 def read_runs(
     folder: pathlib.Path, index: Index, run_table: RunTable
-) -> dict[pathlib.Path, tuple[GroupRuns, Checkpoint]]:
+) -> dict[pathlib.Path, CheckpointFile]:
     """Fill in the runs that `run_table` is for. Return the checkpoints that hold no others."""
     checkpoint_files = {}
     # Checkpoints go first: one that is replaced meanwhile is missed here, or found among the runs.
     for kind in ("checkpoint", "runs"):
-        for key, group_runs in zip(index.entries, run_table.groups, strict=True):
+        for key, group_runs in zip(index.groups, run_table.groups, strict=True):
             floats = float_rows(group_runs)
             for path in sorted(folder.glob(f"{kind}-{key}-*.npz")):
                 with reading(path, _MOVE) as file, np.load(file) as arrays:
-                    rows, configs, seeds = _locate(arrays, floats, run_table.seeds)
                     step = int(arrays["step"])
+                    if step >= group_runs.steps + (kind == "runs"):
+                        continue  # A longer request wrote it.
+                    rows, configs, seeds = _locate(arrays, floats, run_table.seeds)
                     if kind == "checkpoint" and len(np.unique(rows)) == len(arrays["seeds"]):
-                        checkpoint_files[path] = (
-                            group_runs,
-                            Checkpoint(step, configs, seeds, [], [], []),
-                        )
+                        checkpoint_files[path] = CheckpointFile(group_runs, step, configs, seeds)
                     if (news := group_runs.reached[configs, seeds] < step).any():
                         group_runs.absorb(
                             unpack(

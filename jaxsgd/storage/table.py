@@ -1,4 +1,4 @@
-"""The results of a sweep so far, as plain arrays over configurations and seeds."""
+"""The runs of a call so far, as plain arrays over configurations and seeds."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxsgd.spaces import Points, rows_by_label
 from jaxsgd.storage.layout import Layout
+from jaxsgd.storage.settings import settings_from_json, settings_to_json
+from jaxsgd.training.settings import Settings
 
 STATUSES = np.array(["ok", "diverged", "pruned", "pending"])
 
@@ -17,9 +19,11 @@ class Checkpoint(NamedTuple):
 
     Attributes:
         configs, seeds: The place of each run in the group.
-        history: The records up to `step`.
+        history: The records up to `step`. If that lies between two of the group's records, one
+            more may follow, which was taken there.
         outcome: The leaves of the outcome, as if the runs ended here.
-        carry: The leaves that the runs need to go on; none if they are finished.
+        carry: The leaves that the runs need to go on, if those are kept. To spare a copy, the
+            runs may still lie on the two axes of a tile.
     """
 
     step: int
@@ -36,25 +40,34 @@ class GroupRuns:
 
     Attributes:
         space: The name of the group's space.
-        points: Its configurations, with their indices in the whole sweep.
+        points: Its configurations, with their places in the whole sweep.
         records: The steps at which it takes records.
         record, outcome, carry: The layouts of what one run has of each.
         fingerprint: Gives its settings, and a digest of the data and of each function.
+        start: The step at which its runs branch off another, or 0.
+        conditions: The values that set it apart from the other groups of its space, apart from
+            its hyperparameters.
+        tiles: How its runs were laid out, by request and round.
+        ids: What each configuration is known by: its place, unless a store has given it another.
         reached: The step that each run has reached, or -1.
     """
 
     space: str
     points: Points
     seed_count: int
-    batch_size: int | None
+    settings: Settings
     records: np.ndarray
     record: Layout
     outcome: Layout
     carry: Layout
     fingerprint: Callable[[], dict[str, str]]
+    start: int = 0
+    conditions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tiles: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         runs = len(self.points.indices), self.seed_count
+        self.ids = self.points.indices
         self.reached = np.full(runs, -1, np.int32)
         self.pruned = np.zeros(runs[0], bool)
         self.history = [
@@ -65,12 +78,21 @@ class GroupRuns:
         self.drop_carries()
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fingerprint is worked out now, since the function that would do so is a closure."""
-        return vars(self) | {"fingerprint": self.fingerprint().copy}
+        """Functions cannot be pickled, so a copy has what a store would have of them."""
+        settings = settings_from_json(settings_to_json(self.settings))
+        return vars(self) | {"fingerprint": self.fingerprint().copy, "settings": settings}
 
     @property
     def steps(self) -> int:
         return int(self.records[-1])
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.settings.batch_size
+
+    def taken(self, step: int) -> int:
+        """The number of records up to a step."""
+        return int(np.searchsorted(self.records, step, "right"))
 
     def metrics(self) -> dict[str, np.ndarray]:
         return self.record.structure.unflatten(self.history)
@@ -89,22 +111,22 @@ class GroupRuns:
     def absorb(self, checkpoint: Checkpoint) -> None:
         """Write down a checkpoint, in place of what was known of its runs."""
         runs = compact(checkpoint.configs * self.seed_count + checkpoint.seeds)
+        taken = self.taken(checkpoint.step)
         for mine, new in zip(self.history, checkpoint.history, strict=True):
-            _by_run(mine)[runs, : new.shape[1]] = new
+            _by_run(mine)[runs, :taken] = new[:, :taken]
         for mine, new in zip(self.outcomes, checkpoint.outcome, strict=True):
             _by_run(mine)[runs] = new
         _by_run(self.reached)[runs] = checkpoint.step
         if checkpoint.carry or self._parked:
-            self._park(checkpoint)
+            self._park(runs, checkpoint)
 
     def checkpoint(self, configs: np.ndarray, seeds: np.ndarray) -> Checkpoint:
         """Read back runs that have all reached one step, with their carries if all have one."""
         runs = compact(configs * self.seed_count + seeds)
         step = int(self.reached[configs[0], seeds[0]])
-        taken = np.searchsorted(self.records, step, "right")
-        history = [_by_run(array)[runs, :taken] for array in self.history]
+        history = [_by_run(array)[runs, : self.taken(step)] for array in self.history]
         outcome = [_by_run(array)[runs] for array in self.outcomes]
-        carry = self._carry(configs, seeds) if self._parked else []
+        carry = self._carry(runs) if self._parked else []
         return Checkpoint(step, configs, seeds, history, outcome, carry)
 
     def checkpoints(self, wanted: np.ndarray) -> Iterator[Checkpoint]:
@@ -118,7 +140,7 @@ class GroupRuns:
 
         The runs of a rectangle can all go on from one step, or must all start afresh (-1).
         """
-        starts = np.where(self._parked_at[0] < 0, -1, self.reached)
+        starts = np.where(self._parked_in < 0, -1, self.reached)
         for start in np.unique(starts[wanted]):
             here = wanted & (starts == start)
             patterns = np.ascontiguousarray(np.packbits(here, axis=0).T)
@@ -128,7 +150,7 @@ class GroupRuns:
                     yield np.flatnonzero(here[:, seeds[0]]), seeds, int(start)
 
     def subset(self, configs: np.ndarray, seeds: np.ndarray) -> "GroupRuns":
-        """Some of the runs, without their carries."""
+        """Some of the runs."""
         group_runs = dataclasses.replace(
             self, points=self.points.subset(configs), seed_count=len(seeds)
         )
@@ -137,33 +159,54 @@ class GroupRuns:
             [x[runs] for x in part] for part in (self.history, self.outcomes)
         )
         group_runs.reached, group_runs.pruned = self.reached[runs], self.pruned[configs]
+        group_runs.ids = self.ids[configs]
+        group_runs._parked_in, group_runs._parked_row = (
+            self._parked_in[runs],
+            self._parked_row[runs],
+        )
+        keys = np.flatnonzero(np.bincount(group_runs._parked_in.ravel() + 1)[1:]).tolist()
+        group_runs._parked = {key: self._parked[key] for key in keys}
         return group_runs
 
     def drop_carries(self) -> None:
-        self._parked: dict[int, Checkpoint] = {}
-        # For each run, the key of the checkpoint that holds its carry, and its row there.
-        self._parked_at = np.full((2, *self.reached.shape), -1, np.int32)
+        # Carries stay in the arrays in which they came, since most are never read again.
+        self._parked: dict[int, _Parked] = {}
+        self._parked_in, self._parked_row = np.full((2, *self.reached.shape), -1, np.int32)
 
-    def _park(self, checkpoint: Checkpoint) -> None:
-        keys, rows = self._parked_at
-        runs, key = (checkpoint.configs, checkpoint.seeds), next(reversed(self._parked), -1) + 1
-        replaced = np.unique(keys[runs])
-        keys[runs], rows[runs] = key if checkpoint.carry else -1, np.arange(len(checkpoint.configs))
-        if checkpoint.carry:
-            self._parked[key] = checkpoint._replace(history=[], outcome=[])
-        for old in replaced[replaced >= 0]:
-            if old not in keys[self._parked[old].configs, self._parked[old].seeds]:
+    def _park(self, runs: np.ndarray | slice, checkpoint: Checkpoint) -> None:
+        keys, count = _by_run(self._parked_in), len(checkpoint.configs)
+        replaced, key = keys[runs], next(reversed(self._parked), -1) + 1
+        for old, lost in zip(*np.unique(replaced[replaced >= 0], return_counts=True), strict=True):
+            self._parked[old].users -= lost
+            if not self._parked[old].users:
                 del self._parked[old]
+        keys[runs], _by_run(self._parked_row)[runs] = (
+            key if checkpoint.carry else -1,
+            np.arange(count),
+        )
+        if checkpoint.carry:
+            self._parked[key] = _Parked(checkpoint.carry, count, count)
 
-    def _carry(self, configs: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
-        keys, rows = self._parked_at[:, configs, seeds]
+    def _carry(self, runs: np.ndarray | slice) -> list[np.ndarray]:
+        keys, rows = _by_run(self._parked_in)[runs], _by_run(self._parked_row)[runs]
         if keys.min() < 0:
             return []
+        order = np.argsort(keys, kind="stable")
         carry = [np.empty((len(keys), *leaf.shape), leaf.dtype) for leaf in self.carry.leaves]
-        for key in np.unique(keys):
-            for mine, parked in zip(carry, self._parked[key].carry, strict=True):
-                mine[keys == key] = parked[rows[keys == key]]
+        for part in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+            parked, here, there = self._parked[keys[part[0]]], compact(part), compact(rows[part])
+            for mine, array in zip(carry, parked.arrays, strict=True):
+                mine[here] = array.reshape(parked.size, *mine.shape[1:])[there]
         return carry
+
+
+@dataclasses.dataclass
+class _Parked:
+    """The carries of `size` runs, of which `users` have not gone further since."""
+
+    arrays: list[np.ndarray]
+    size: int
+    users: int
 
 
 class RunTable(NamedTuple):

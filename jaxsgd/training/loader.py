@@ -8,64 +8,102 @@ import numpy as np
 from jaxsgd.core.trees import PyTree
 from jaxsgd.training.data import to_host
 
-MAX_BATCHES = 32
+_MAX_BATCHES = 32
 _FEED_BYTES = 2**25
+
+
+def feed_length(batch_bytes: int) -> int:
+    """The batches in a feed: one for each step of a segment, and one for the record after it."""
+    return int(np.clip(_FEED_BYTES // max(batch_bytes, 1), 1, _MAX_BATCHES)) + 1
 
 
 class Loader:
     """Reads batches in order, and starts again at the end of each pass.
 
-    Args:
-        taken: The batches that the run has had. An iterator is past them already.
+    Attributes:
+        step: The step that the next batch is for.
+        last: The batch of the step before, or the first batch.
+        error: What the user's iterable raised. It ends the batches, so the run so far is kept.
     """
 
-    def __init__(self, batches: Iterable[PyTree], taken: int = 0) -> None:
-        self._batches = _cycle(batches, 0 if isinstance(batches, Iterator) else taken)
+    def __init__(self, batches: Iterable[PyTree]) -> None:
+        self._source = batches
+        can_repeat = isinstance(batches, Sized) and not isinstance(batches, Iterator)
+        self._length = len(batches) if can_repeat else 0  # type: ignore[arg-type]
+        self._batches: Iterator[PyTree] = iter(())
+        self._read_in_pass = 0
         self._held: list[PyTree] = []
+        self.step = 0
+        self.first: PyTree = None
         self.last: PyTree = None
+        self.error: BaseException | None = None
 
-    def peek(self, most: int, *, more_needed: bool) -> tuple[PyTree, int, bool]:
-        """Stack up to `most` of the next batches that have one shape.
+    def open(self) -> None:
+        """Read the first batch, which says what the batches are like."""
+        self.error = None
+        if not self.read_ahead(1) and self.first is None:
+            raise self.error or ValueError(
+                "the data loader yields no batches. Pass one that is not used up."
+            )
+        if self.first is None:
+            self.first = self.last = self._held[0]
 
-        Also return their number, and whether more are needed but none follow. The stack is padded
-        to a length that depends on the shape alone, so that the short batch at the end of a pass
-        costs one more compilation and no others do.
+    def skip_to(self, step: int) -> None:
+        """Pass over the batches of earlier steps, without reading whole passes of known length."""
+        self.drop(min(len(self._held), max(step - self.step, 0)))
+        while self.step < step:
+            if self._length and step - self.step >= self._length:
+                self.step += (step - self.step) // self._length * self._length
+            elif self._next() is None:
+                return
+            else:
+                self.step += 1
+
+    def feed(self, most: int, left: int) -> tuple[PyTree, int]:
+        """A feed for up to `most` of the `left` steps of the run, and the steps that it is for.
+
+        Its batches have one shape. It is padded to a length that depends on that shape alone, so
+        the short batch at the end of a pass costs one more compilation and no others do.
         """
-        if not self._hold(1):
-            raise ValueError("the data loader yields no batches. Pass one that is not used up.")
-        first = self._held[0]
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(first))
-        room = int(np.clip(_FEED_BYTES // max(size, 1), 1, MAX_BATCHES))
-        count = 1
-        while count < min(most, room) and self._hold(count + 1):
-            if _shapes(self._held[count]) != _shapes(first):
+        first = self._held[0] if self.read_ahead(min(left, 1)) and left else self.last
+        length = feed_length(sum(leaf.nbytes for leaf in jax.tree.leaves(first)))
+        self.read_ahead(wanted := min(most + 1, length, left))
+        batches = []
+        for batch in self._held[:wanted]:
+            if _shapes(batch) != _shapes(first):
                 break
-            count += 1
-        padded = self._held[:count] + [self._held[count - 1]] * (room - count)
+            batches.append(batch)
+        padded = batches + (batches or [first])[-1:] * (length - len(batches))
         stack = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-        return stack, count, (count < most or more_needed) and not self._hold(count + 1)
+        return stack, min(len(batches), most, length - 1)
 
     def drop(self, count: int) -> None:
-        self.last = self._held[max(count - 1, 0)]
-        del self._held[:count]
+        """Forget the batches of steps that have been taken."""
+        if count:
+            self.last, self.step = self._held[count - 1], self.step + count
+            del self._held[:count]
 
-    def _hold(self, count: int) -> bool:
-        if len(self._held) < count and (batch := next(self._batches, None)) is not None:
-            self._held.append(batch)
+    def read_ahead(self, count: int) -> bool:
+        """Try to have `count` batches ready, and say whether there are that many."""
+        while len(self._held) < count and (batch := self._next()) is not None:
+            # A copy, since a JAX array can share memory with a buffer that the loader refills.
+            self._held.append(jax.tree.map(_on_host, to_host(batch, "batch")))
         return len(self._held) >= count
 
-
-def _cycle(batches: Iterable[PyTree], skip: int) -> Iterator[PyTree]:
-    """The batches of one pass after another, without the first `skip`."""
-    length = len(batches) if isinstance(batches, Sized) else None
-    while length != 0:
-        skip, length = skip % length if length else skip, 0
-        for batch in batches:
-            length += 1
-            if length > skip:
-                # A copy, since a JAX array can share memory with a buffer that the loader refills.
-                yield jax.tree.map(_on_host, to_host(batch, "batch"))
-        skip = max(skip - length, 0)
+    def _next(self) -> PyTree:
+        if self.error:
+            return None
+        try:
+            if (batch := next(self._batches, None)) is None:
+                if not isinstance(self._source, Iterator):
+                    self._length = self._read_in_pass or self._length
+                self._batches, self._read_in_pass = iter(self._source), 0
+                batch = next(self._batches, None)
+        except (Exception, KeyboardInterrupt) as error:
+            self.error = error
+            return None
+        self._read_in_pass += batch is not None
+        return batch
 
 
 def _on_host(leaf: jax.Array | np.ndarray) -> np.ndarray:

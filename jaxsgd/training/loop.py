@@ -46,8 +46,7 @@ def advance(
         return carry._replace(params=params, opt_state=opt_state)
 
     def batch_at(at: jax.Array) -> PyTree:
-        pick = functools.partial(lax.dynamic_index_in_dim, index=at - start, keepdims=False)
-        return fetch(spec, at, jax.tree.map(lambda x: pick(x, allow_negative_indices=False), feed))
+        return fetch(spec, at, jax.tree.map(lambda x: _take(x, at - start), feed))
 
     def one_step(carry: Carry) -> Carry:
         return transpose(step(spec, transpose(carry), batch_at(carry.step))[0])
@@ -70,7 +69,7 @@ def advance(
         needs_batch = spec.settings.probes or spec.settings.has_loader
         batch = batch_at(carry.step) if needs_batch else None
         after, values = record(spec, transpose(carry), batch)
-        return carry._replace(losses=after.losses, best=after.best, plateau=after.plateau), values
+        return after._replace(params=carry.params, opt_state=carry.opt_state), values
 
     carry = transpose(carry)
     blank = jax.eval_shape(measure, carry)[1]
@@ -86,7 +85,9 @@ def advance(
             carry, values = lax.cond(recorded, measure, skip, carry)
         if before.plateau is not None:  # A stopped run stands still while its neighbours go on.
             still = select(before.plateau.stopped_at < 0, carry, before)
-            carry = still._replace(step=carry.step, guard=carry.guard)
+            # One that stopped at step 0 has yet to learn the loss that its record shows.
+            guard = still.guard._replace(first_loss=carry.guard.first_loss)
+            carry = still._replace(step=carry.step, guard=guard)
         return carry, values
 
     if isinstance(intervals, EqualIntervals):
@@ -99,14 +100,19 @@ def advance(
 
     def next_interval(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:
         recorded = spec.settings.record_every == 1 or intervals.recorded
-        length = lax.dynamic_index_in_dim(intervals.lengths, index, keepdims=False)
-        carry, values = interval(state[0], length, recorded)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        carry, values = interval(state[0], _take(intervals.lengths, index), recorded)
+        put = functools.partial(
+            lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False
+        )
         return carry, jax.tree.map(put, state[1], values)
 
     stacked = jax.tree.map(lambda x: jnp.zeros((len(intervals.lengths), *x.shape), x.dtype), blank)
     carry, stacked = lax.fori_loop(jnp.int32(0), intervals.count, next_interval, (carry, stacked))
     return transpose(carry), stacked
+
+
+def _take(array: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _transpose(leaf: jax.Array, upright: jax.Array) -> jax.Array:

@@ -104,29 +104,53 @@ class Plateau(NamedTuple):
     def start(cls, dtype: Any) -> Self:
         return cls(np.array(np.inf, dtype), np.int32(0), np.int32(-1))
 
-    def observe(
-        self, stop: Stop, value: jax.Array, step: jax.Array, *, counts: jax.Array
-    ) -> "Plateau":
-        """See a record. One that does not count can reach the target, and do nothing else."""
-        sign = direction(stop.metric, stop.mode)
-        cost = (sign * value).astype(self.lowest.dtype)
-        improved = counts & (cost < self.lowest - stop.min_delta)
-        waited = jnp.where(improved, 0, self.waited + counts.astype(np.int32))
-        done = jnp.asarray(
-            stop.target is not None and cost <= reaching(sign * stop.target, value.dtype)
-        )
+    def observe(self, stop: Stop, value: jax.Array, step: jax.Array) -> "Plateau":
+        cost = (direction(stop.metric, stop.mode) * value).astype(self.lowest.dtype)
+        improved = cost < self.lowest - stop.min_delta
+        waited = jnp.where(improved, 0, self.waited + 1)
+        done = reaches_target(stop, value)
         if stop.patience is not None:
             done |= waited >= stop.patience
         return Plateau(jnp.where(improved, cost, self.lowest), waited, jnp.where(done, step, -1))
 
 
+def reaches_target(stop: Stop, value: jax.Array) -> jax.Array:
+    sign = direction(stop.metric, stop.mode)
+    return jnp.asarray(
+        stop.target is not None and sign * value <= reaching(sign * stop.target, value.dtype)
+    )
+
+
+class Latest(NamedTuple):
+    """What the monitors saw at the latest record.
+
+    A run may end between two regular records. That last record counts for its outcome, and must
+    not count if the run goes on, since one longer run would not have taken it. So it is kept here.
+
+    Attributes:
+        value: That of the metric of `keep_best`.
+        stops: Whether it reached the target of `stop`.
+    """
+
+    step: Any
+    value: Any
+    stops: Any
+
+
 class Best(NamedTuple):
-    """The model at the record where the watched metric was best."""
+    """What `keep_best` keeps: the model at the record where the metric was best.
+
+    Attributes:
+        params, state: The model, as it was evaluated.
+        step: The step of that record.
+        value: The metric there.
+    """
 
     params: PyTree
     state: PyTree
     step: jax.Array
     value: jax.Array
 
-    def observe(self, candidate: "Best", sign: int) -> "Best":
-        return select(sign * candidate.value < sign * self.value, candidate, self)
+
+def better(best: Best, candidate: Best, sign: int) -> Best:
+    return select(sign * candidate.value < sign * best.value, candidate, best)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -17,6 +17,7 @@ from jaxsgd.core.traces import Handle
 from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
 from jaxsgd.training.data import count_rows, is_loader, shared_rows, to_device, with_columns_of
+from jaxsgd.training.loader import Loader
 
 _ROLES = "init", "loss", "evaluate", "data"
 _GIVEN = {"key", "training"}  # The loop gives these to the functions that declare them.
@@ -84,6 +85,9 @@ class Problem:
         }
         if self._holds_rows:
             vars(self)["data"] = to_device(self.data, "data")
+        elif is_loader(self.data) and isinstance(self.data, Iterator):
+            # An iterator cannot be read twice, so batches that were read ahead outlive a call.
+            vars(self)["_loader"] = Loader(self.data)
 
     @property
     def rows(self) -> int | None:
@@ -192,6 +196,15 @@ def with_handles(problem: Problem, tracing: Tracing) -> Problem:
         for name, value in problem.hyperparams.items()
     }
     return referred
+
+
+def open_loader(problem: Problem, step: int) -> Loader:
+    """The problem's batches for a run that has taken `step` steps in earlier calls."""
+    loader = vars(problem).get("_loader") or Loader(problem.data)
+    loader.open()
+    if isinstance(problem.data, Iterator):  # It is past the batches of those steps already.
+        loader.step = max(loader.step, step)
+    return loader
 
 
 def with_batch_size(problem: Problem, batch_size: int | None) -> Problem:

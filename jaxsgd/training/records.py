@@ -15,7 +15,7 @@ from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.tracing import Tracing, boundary
 from jaxsgd.core.trees import PyTree, all_finite, select
 from jaxsgd.training.metrics import require_metric
-from jaxsgd.training.monitors import Best, is_sound
+from jaxsgd.training.monitors import Best, better, is_sound, reaches_target
 from jaxsgd.training.optimizer import find_states
 from jaxsgd.training.precision import LOWEST_SCALE, LossScale
 from jaxsgd.training.problem import parameters
@@ -93,17 +93,21 @@ def with_probe_handles(settings: Settings, tracing: Tracing) -> Settings:
 
 def outcome(spec: RunSpec, carry: Carry, batch: PyTree = None) -> Outcome:
     """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
+    params, best, latest = eval_params(spec, carry), carry.best, carry.latest
+    stopped_at = None if carry.plateau is None else carry.plateau.stopped_at
+    if latest is not None:
+        is_recorded = latest.step == carry.step
+        if best is not None and spec.settings.keep_best:
+            last = Best(params, carry.state, carry.step, latest.value)
+            best = select(is_recorded, better(best, last, spec.settings.keep_best[1]), best)
+        if stopped_at is not None:
+            stopped_at = jnp.where(is_recorded & latest.stops, carry.step, stopped_at)
+            carry = carry._replace(step=jnp.where(stopped_at < 0, carry.step, stopped_at))
     loss = sample_loss(spec, carry, carry.params, batch)
     diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss, carry.step)
     if carry.loss_scale is not None or find_states(carry.opt_state, optax.ApplyIfFiniteState):
         diverged |= _is_stuck(spec, carry, batch)
-    return Outcome(
-        params=eval_params(spec, carry),
-        state=carry.state,
-        best=carry.best,
-        diverged=diverged,
-        stopped_at=None if carry.plateau is None else carry.plateau.stopped_at,
-    )
+    return Outcome(params, carry.state, best, diverged, stopped_at)
 
 
 def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
@@ -127,7 +131,10 @@ def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
         sound = is_sound(params, carry.state) & ~jnp.isnan(jnp.asarray(held_out, loss.dtype)).any()
         return jnp.where(sound, values[metric].astype(loss.dtype), jnp.nan)
 
-    best, plateau = carry.best, carry.plateau
+    best, plateau, latest = carry.best, carry.plateau, carry.latest
+    if latest is None:
+        return carry._replace(losses=losses), values
+    is_regular, latest = carry.step % settings.record_every == 0, latest._replace(step=carry.step)
     if best is not None and settings.keep_best:
         metric, sign = settings.keep_best
         if metric == "train_loss":  # That is a mean over earlier parameters, not these.
@@ -135,33 +142,35 @@ def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
             value = jnp.where(is_sound(params, carry.state), value, jnp.nan)
         else:
             value = watched(metric)
-        best = best.observe(Best(params, carry.state, carry.step, value), sign)
+        counted = jnp.where(is_regular, value, jnp.nan)
+        best = better(best, Best(params, carry.state, carry.step, counted), sign)
+        latest = latest._replace(value=value)
     if plateau is not None and settings.stop:
         known = settings.stop.metric != "train_loss" or carry.step > 0
         value = watched(settings.stop.metric)
-        # A run that ends between two records may be resumed, so that one costs no patience.
-        counts = carry.step % settings.record_every == 0
-        seen = plateau.observe(settings.stop, value, carry.step, counts=counts)
-        plateau = select(known, seen, plateau)
-    return carry._replace(losses=losses, best=best, plateau=plateau), values
+        seen = plateau.observe(settings.stop, value, carry.step)
+        plateau = select(known & is_regular, seen, plateau)
+        latest = latest._replace(stops=known & reaches_target(settings.stop, value))
+    return carry._replace(losses=losses, best=best, plateau=plateau, latest=latest), values
 
 
 def settle(
     history: Mapping[str, Any], steps: Any, first_loss: Any, stopped_at: Any, xp: Any = np
 ) -> dict[str, Any]:
-    """Fill in the loss at step 0, and repeat the record at which a run stopped.
+    """Fill in the loss at step 0, and repeat the record at which a run ended.
 
-    The history may end early if every run has stopped. The axes of `first_loss` and `stopped_at`
-    count runs, and lead those of the history.
+    The history is shorter than `steps` if every run has stopped or become NaN. The axes of
+    `first_loss` and `stopped_at` count runs, and lead those of the history.
     """
-    first_loss = xp.asarray(first_loss)[..., None]
     values = {name: x for name, x in history.items() if name != "step"}
-    loss = values["train_loss"]
+    first_loss, loss = xp.asarray(first_loss)[..., None], values["train_loss"]
     values["train_loss"] = xp.where(steps[: loss.shape[-1]] == 0, first_loss, loss)
-    if stopped_at is None:
+    if stopped_at is None and loss.shape[-1] == len(steps):
         return values
-    stopped_at = xp.asarray(stopped_at)[..., None]
-    last = xp.where(stopped_at < 0, len(steps), xp.searchsorted(steps, stopped_at))
+    last = xp.full(first_loss.shape, loss.shape[-1] - 1)
+    if stopped_at is not None:
+        stopped_at = xp.asarray(stopped_at)[..., None]
+        last = xp.where(stopped_at < 0, last, xp.searchsorted(steps, stopped_at))
     index = xp.minimum(xp.arange(len(steps)), last)
     return {
         name: xp.take_along_axis(

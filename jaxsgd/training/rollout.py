@@ -16,7 +16,7 @@ from jaxsgd.training.records import Record
 from jaxsgd.training.step import Carry, RunSpec
 from jaxsgd.training.timeline import EqualIntervals
 
-FEED_ROWS = 2**18
+_FEED_ROWS = 2**18
 _TAPE_BYTES = 2**26  # Reverse mode may keep this much of the carries before it checkpoints.
 
 
@@ -30,7 +30,7 @@ def rollout(spec: RunSpec, carry: Carry, start: int, records: np.ndarray) -> tup
     carry_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
     nested = steps * carry_bytes > _TAPE_BYTES
     most = 2 * math.isqrt(steps) if nested else steps
-    most = max(1, min(most, FEED_ROWS // sampler.batch_size)) if sampler else most
+    most = max(1, min(most, _FEED_ROWS // sampler.batch_size)) if sampler else most
 
     def segments(carry: Carry, cursors: Any, intervals: EqualIntervals) -> tuple[Carry, Record]:
         """Scan over equal segments, one for each cursor."""

@@ -1,6 +1,7 @@
 """What `train` returns."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import optax
@@ -14,7 +15,7 @@ from jaxsgd.training.step import Carry
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Run:
-    """The result of `train`, as a pytree.
+    """One run, as a pytree: what `train`, `resume` and `Result.run` return.
 
     Attributes:
         params: The final parameters: the ones that the last record evaluated.
@@ -23,6 +24,8 @@ class Run:
         history: `step`, `train_loss`, and each metric and probe, with one row for each record.
         best: With `keep_best`, the `params`, `state`, `step` and `value` of the best record.
         stopped_at: With `stop`, the step at which it fired, or -1. Later records repeat that one.
+        steps: The length of the run.
+        seed: Its seed.
     """
 
     params: PyTree
@@ -32,21 +35,41 @@ class Run:
     best: Best | None
     stopped_at: jax.Array | None
     seed: jax.Array
-    carry: Carry
+    # The rest is for `resume`. A run that kept no parameters has no carry.
+    carry: Carry | None
     settings: Settings = dataclasses.field(metadata={"static": True})
     steps: int = dataclasses.field(metadata={"static": True})
+    swept: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def opt_state(self) -> optax.OptState:
         """The optimizer's final state."""
-        return self.carry.opt_state
+        return require_carry(self).opt_state
 
     def __repr__(self) -> str:
         if not isinstance(self.diverged, jax.Array) or has_tracer(self) or self.diverged.shape:
             return f"Run({self.steps} steps, history of {', '.join(self.history)})"
         scalars = {name: x for name, x in self.history.items() if x.ndim == 1 and name != "step"}
         last = ", ".join(f"{name}={values[-1].item():.4g}" for name, values in scalars.items())
-        return f"Run({self.steps} steps, {'diverged, ' if self.diverged else ''}{last})"
+        length = f"{self.steps} steps"
+        if self.stopped_at is not None and self.stopped_at >= 0:
+            length = f"stopped at step {self.stopped_at} of {self.steps}"
+        return f"Run({length}, {'diverged, ' if self.diverged else ''}{last})"
+
+
+def require_params(run: Run) -> PyTree:
+    if run.params is None:
+        raise ValueError("this run has no parameters, since its sweep had keep_params=False.")
+    return run.params
+
+
+def require_carry(run: Run) -> Carry:
+    if run.carry is None:
+        raise ValueError(
+            "this run has no optimizer state, since its sweep had keep_params=False or its store "
+            "is of format 1. Train it again to go on from it."
+        )
+    return run.carry
 
 
 class OutOfData(ValueError):

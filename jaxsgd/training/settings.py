@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from fractions import Fraction
 from typing import Any
 
@@ -31,20 +31,44 @@ class Settings:
         shortest_interval: If a run ends fewer steps than this after a record, its last
             `train_loss` covers the interval before too.
         has_loader: Whether batches come from the host, and so may differ in their number of rows.
+        probes: Functions. A store cannot hold the user's own, and gives back their names.
     """
 
     record_every: int
-    shortest_interval: int
-    has_loader: bool
-    sampler: Sampler | None
-    batch_size: int | None
-    probes: tuple[Callable[..., Any], ...]
-    microbatch_size: int | None
-    eval_batch_size: int
-    compute_dtype: np.dtype | None
-    keep_best: tuple[str, int] | None
-    stop: Stop | None
-    sharding: jax.sharding.NamedSharding | None
+    shortest_interval: int = 1
+    has_loader: bool = False
+    sampler: Sampler | None = None
+    batch_size: int | None = None
+    probes: tuple[Any, ...] = ()
+    microbatch_size: int | None = None
+    eval_batch_size: int = 1024
+    compute_dtype: np.dtype | None = None
+    keep_best: tuple[str, int] | None = None
+    stop: Stop | None = None
+    sharding: jax.sharding.NamedSharding | None = None
+
+
+def options_of(settings: Settings, problem: Problem) -> dict[str, Any]:
+    """The options that give these settings again, apart from the record interval."""
+    sampler, watched = settings.sampler, settings.keep_best
+    same = "probes", "microbatch_size", "eval_batch_size", "compute_dtype", "stop", "sharding"
+    takes_size = sampler if problem.rows else "batch_size" in problem.accepts
+    return {name: getattr(settings, name) for name in same} | {
+        "batch_size": settings.batch_size if takes_size else None,
+        "sampling": sampler.mode if sampler else MODES[0],
+        "keep_best": watched and (watched[0], "min" if watched[1] > 0 else "max"),
+    }
+
+
+def resolve_like(
+    earlier: Settings | None, problem: Problem, **options: Any
+) -> tuple[Settings, int]:
+    """`resolve` for a run that goes on, and by default keeps the record interval that it had."""
+    if earlier is None or options.get("record_every") is not None:
+        return resolve(problem, **options)
+    options["record_every"] = earlier.record_every
+    settings, steps = resolve(problem, **options)
+    return dataclasses.replace(settings, shortest_interval=earlier.shortest_interval), steps
 
 
 def resolve(

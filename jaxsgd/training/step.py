@@ -14,7 +14,7 @@ from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.rows import coupling
 from jaxsgd.core.trees import PyTree, all_finite, like, select
 from jaxsgd.training.data import count_rows, shared_rows, take_rows
-from jaxsgd.training.monitors import Best, Guard, Plateau
+from jaxsgd.training.monitors import Best, Guard, Latest, Plateau
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.precision import Dtypes, LossScale, cast_floats, widen
 from jaxsgd.training.problem import Problem, draws_batches
@@ -74,7 +74,8 @@ class LossAccumulator(NamedTuple):
         rows = None if self.rows is None else zero
         fresh = LossAccumulator(zero, zero, step, rows, (self.total, weight))
         # A run that ends between two records may be resumed, and must then finish the interval.
-        return total / jnp.maximum(count, 1), select(steps >= settings.record_every, fresh, self)
+        is_regular = (step % settings.record_every == 0) & (steps > 0)
+        return total / jnp.maximum(count, 1), select(is_regular, fresh, self)
 
 
 class Carry(NamedTuple):
@@ -90,10 +91,20 @@ class Carry(NamedTuple):
     loss_scale: LossScale | None
     best: Best | None
     plateau: Plateau | None
+    latest: Latest | None
 
 
 class Snapshot(NamedTuple):
-    """What a probe sees at a record: the step that the run is about to take."""
+    """What a probe sees at a record: the step that the run is about to take.
+
+    Attributes:
+        step: The number of steps taken so far.
+        params, state, opt_state: The run as it stands.
+        batch, key: What the loss gets in this step.
+        loss, grads: The loss of that batch, and its gradient.
+        updates, next_opt_state: What the optimizer makes of the gradient.
+        problem: The problem, for a probe that computes more of the loss.
+    """
 
     step: jax.Array
     params: PyTree
@@ -127,6 +138,9 @@ def begin(spec: RunSpec, params: PyTree, state: PyTree) -> Carry:
         best=settings.keep_best
         and Best(params, state, jnp.int32(0), zero + settings.keep_best[1] * np.inf),
         plateau=Plateau.start(zero.dtype) if settings.stop else None,
+        latest=Latest(np.int32(-1), zero, np.False_)
+        if settings.keep_best or settings.stop
+        else None,
     )
     if settings.sampler:  # The first batch may be far from the rows that the end is judged on.
         reference = abs(sample_loss(spec, carry, carry.params)).astype(float)

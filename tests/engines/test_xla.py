@@ -27,7 +27,7 @@ def test_the_accelerator_plan_gives_the_same_result(logistic, monkeypatch):
     options = {"seeds": 2, "steps": 107, "batch_size": 3, "record_every": 25, "engine": "xla"}
     expected = sg.sweep(logistic, SPACE, **options).history
     for module in (tiles, driver):
-        monkeypatch.setattr(module, "has_equal_intervals", lambda device: True)
+        monkeypatch.setattr(module, "has_equal_intervals", lambda group, device: True)
     monkeypatch.setattr(program, "_UNROLL_FROM", 0)
     history = sg.sweep(logistic, SPACE, **options).history
     np.testing.assert_allclose(history.to_dataarray(), expected.to_dataarray(), rtol=1e-5)
@@ -43,7 +43,7 @@ def test_an_accelerator_tile_fits_in_the_free_memory(logistic):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_a_tile_lowers_for_accelerators_with_no_loop_of_unknown_length(logistic, platform):
     (group,) = sg.plan(logistic, SPACE, seeds=4, steps=20_000, batch_size=4, engine="xla").groups
-    advance = group.program.advance_by(EqualIntervals(3, 21, True), group.scope)
+    advance = group.program.advance_by(EqualIntervals(3, 21, True), group.bound.scope)
     assert "while" not in str(advance.jaxpr)
     for stage in (group.program.initialize, group.program.begin, group.program.order, advance):
         export = jax.export.export(jax.jit(xla.over_tile(stage, group.tile)), platforms=[platform])

@@ -5,6 +5,7 @@ import numpy as np
 import jaxsgd as sg
 from jaxsgd.storage.layout import Layout
 from jaxsgd.storage.table import GroupRuns, RunTable
+from jaxsgd.training.settings import Settings
 
 
 def rates(count):
@@ -34,7 +35,7 @@ def made_up(spaces=None, *, status=None, **metrics):
                 space=name,
                 points=points._replace(indices=rows),
                 seed_count=seeds,
-                batch_size=None,
+                settings=Settings(record_every=10),
                 records=10 * np.arange(records),
                 record=Layout.of(dict.fromkeys(metrics, np.float32(0))),
                 outcome=Layout.of({"diverged": np.False_, "stopped_at": None}),

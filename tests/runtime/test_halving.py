@@ -2,19 +2,17 @@ import numpy as np
 import pytest
 
 import jaxsgd as sg
-from jaxsgd.runtime import driver
 
 OPTIONS = {"seeds": 3, "steps": 64, "batch_size": 4, "record_every": 4}
 
 
-def test_survivors_are_the_leaders_and_end_as_in_a_full_sweep(logistic, engine, monkeypatch):
+def test_survivors_are_the_leaders_and_end_as_in_a_full_sweep(logistic, engine, ran):
     spaces = {
         "adam": sg.grid(sg.adam, learning_rate=np.geomspace(1e-3, 1, 32)),
         "sgd": sg.grid(sg.sgd, learning_rate=np.geomspace(1e-3, 1, 8), momentum=[None, 0.9]),
     }
     full = sg.sweep(logistic, spaces, engine=engine, **OPTIONS).history
-    tasks, run_task = [], driver.run_task
-    monkeypatch.setattr(driver, "run_task", lambda t, *rest: tasks.append(t) or run_task(t, *rest))
+    ran.clear()
     result = sg.sweep(logistic, spaces, engine=engine, halving=sg.Halving("val_loss"), **OPTIONS)
 
     expected = []
@@ -29,7 +27,7 @@ def test_survivors_are_the_leaders_and_end_as_in_a_full_sweep(logistic, engine, 
     np.testing.assert_allclose(
         result.history.val_loss[finished], full.val_loss[finished], rtol=1e-4
     )
-    steps = sum(len(t.configs) * len(t.seeds) * (t.stop - max(t.start, 0)) for t in tasks)
+    steps = sum(len(t.configs) * len(t.seeds) * (t.stop - max(t.start, 0)) for t in ran)
     assert steps == 3 * (48 * 4 + 12 * 12 + 3 * 48)
 
 

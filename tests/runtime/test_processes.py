@@ -1,11 +1,10 @@
 """Tests that need processes of their own: kills, several devices and several hosts."""
 
-import random
 import socket
 import subprocess
 import sys
-import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -23,6 +22,10 @@ problem = sg.Problem(
 )
 space = sg.grid(sg.adam, learning_rate=np.geomspace(1e-3, 0.3, 7))
 options = dict(seeds=5, steps=64, batch_size=8, record_every=4)
+def sweep(**more):
+    return sg.sweep(problem, space, **options | more)
+def train(**more):
+    return sg.train(problem, sg.adam(0.1), steps=64, batch_size=8, record_every=4, **more)
 """
 
 
@@ -40,7 +43,7 @@ def finish(*processes):
 def alone(**more):
     names = {}
     exec(PRELUDE.format(setup=""), names)
-    return sg.sweep(names["problem"], names["space"], **names["options"] | more)
+    return names["sweep"](**more)
 
 
 def assert_close(result, expected):
@@ -50,30 +53,34 @@ def assert_close(result, expected):
     )
 
 
-def test_a_sweep_that_is_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine):
+@pytest.mark.parametrize("call", ["sweep", "train"])
+def test_a_call_that_is_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine, call):
     body = """
+import os
 from jaxsgd.runtime import tiles
 from jaxsgd.storage import writer
-# Checkpoint and write after every step, so that most kills land in a write.
+# Checkpoint and write after every step, and die in a write, just before its file would appear.
 tiles._SEGMENT_SECONDS = tiles._CHECKPOINT_SECONDS = writer._FLUSH_SECONDS = 0
 tiles._CHECKPOINT_BYTES_PER_SECOND = writer._WRITING_SHARE = float("inf")
-sg.sweep(problem, space, store=sys.argv[1], engine=sys.argv[2], **options | dict(steps=400))
+left, replace = [int(sys.argv[4])], os.replace
+def dying(*paths):
+    left[0] -= 1
+    return replace(*paths) if left[0] else os.kill(os.getpid(), 9)
+os.replace = dying
+globals()[sys.argv[3]](store=sys.argv[1], engine=sys.argv[2])
 """
-    delays, seen = random.Random(0), set()
-    for _ in range(3):
-        with start(body, tmp_path, engine) as process:
-            while set(tmp_path.glob("checkpoint-*")) <= seen and process.poll() is None:
-                time.sleep(0.005)
-            assert (sg.load(tmp_path).status == "pending").any()
-            time.sleep(delays.uniform(0, 0.02))
-            process.kill()
-        seen |= set(tmp_path.glob("checkpoint-*"))
-    resumed, whole = (
-        alone(engine=engine, steps=400, store=tmp_path),
-        alone(engine=engine, steps=400),
-    )
-    assert resumed.history.identical(whole.history)
-    np.testing.assert_array_equal(resumed.params(6, 4), whole.params(6, 4))
+    reached = 0
+    for writes in (9, 14):
+        with start(body, tmp_path, engine, call, writes) as process:
+            assert process.wait(300), process.stdout.read()
+        assert reached < (reached := int(sg.load(tmp_path).history.val_loss.count()))
+    names = {}
+    exec(PRELUDE.format(setup=""), names)
+    resumed, whole = names[call](engine=engine, store=tmp_path), names[call](engine=engine)
+    if call == "sweep":
+        assert resumed.history.identical(whole.history)
+        resumed, whole = resumed.run(6, 4), whole.run(6, 4)
+    jax.tree.map(np.testing.assert_array_equal, resumed, whole)
     assert not list(tmp_path.glob("*.partial"))
 
 

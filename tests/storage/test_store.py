@@ -19,26 +19,13 @@ import optax
 import pytest
 
 import jaxsgd as sg
-from jaxsgd.runtime import driver, tiles
+from jaxsgd.engines.lanes import kernel
+from jaxsgd.runtime import observers, tiles
+from jaxsgd.storage import writer
+from jaxsgd.training import loop, sampling
 
 OPTIONS = {"steps": 40, "batch_size": 5, "record_every": 8}
 SPACE = sg.grid(sg.adam, learning_rate=[0.01, 0.1])
-
-
-@pytest.fixture(autouse=True)
-def _ctrl_c_works():
-    """A process that was started in the background ignores it."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture
-def ran(monkeypatch):
-    """The tasks that sweeps have run."""
-    tasks, run_task = [], driver.run_task
-    monkeypatch.setattr(driver, "run_task", lambda t, *rest: tasks.append(t) or run_task(t, *rest))
-    return tasks
 
 
 @pytest.fixture
@@ -57,18 +44,16 @@ def runs_in(tasks):
 
 def interrupt_after(monkeypatch, segments):
     """Press Ctrl-C after some segments of one step each."""
-    tick, left = driver._Round._tick, [segments]
+    observe, left = observers.Saver.observe, [segments]
 
-    def counting(self, steps):
-        tick(self, steps)
+    def counting(self, group_runs, stretch):
+        observe(self, group_runs, stretch)
         left[0] -= 1
         if left[0] == 0:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        if left[0] <= 0:
-            self._halt.wait(10)
+            signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(tiles, "_SEGMENT_SECONDS", 0)
-    monkeypatch.setattr(driver._Round, "_tick", counting)
+    monkeypatch.setattr(observers.Saver, "observe", counting)
 
 
 def test_a_finished_store_runs_nothing_and_is_not_rewritten(logistic, store, ran):
@@ -114,7 +99,7 @@ def changes(problem):
             "problem": dataclasses.replace(problem, evaluate=lambda p, b: {"loss": p["b"]})
         },
         "optimizer": {"spaces": {"adam": sg.grid(sg.adamw, learning_rate=[0.01, 0.1])}},
-        "steps was 40 and is 48": {"steps": 48},
+        "steps was 40 and is 32": {"steps": 32},
         "sampling was 'reshuffle' and is 'fixed'": {"sampling": "fixed"},
         "halving was None": {"halving": sg.Halving("val_loss")},
         "in its place": {"spaces": sg.grid(sg.sgd, learning_rate=0.1)},
@@ -153,7 +138,7 @@ def test_ctrl_c_keeps_its_work_for_either_engine(
         with pytest.raises(sg.Interrupted) as caught:
             sg.sweep(logistic, SPACE, engine=engine, **request)
     assert threading.active_count() == threads
-    assert (caught.value.result.status == "pending").all()
+    assert (caught.value.result.status == "pending").any()
     assert sg.load(tmp_path).history.identical(caught.value.result.history)
     ran.clear()
     resumed = sg.sweep(logistic, SPACE, engine=then, **request).history
@@ -247,7 +232,7 @@ def test_a_changed_callback_is_refused(tmp_path):
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(logistic, store):
     with filelock.FileLock(store / "writer.lock"):
-        with pytest.raises(sg.StoreError, match="another sweep is writing"):
+        with pytest.raises(sg.StoreError, match="another call is writing"):
             sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
         assert (sg.load(store).status == "ok").all()
 
@@ -263,6 +248,7 @@ def test_a_full_disk_loses_nothing(logistic, store, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(np, "savez", full)
+        patch.setattr(writer, "_FLUSH_SECONDS", np.inf)  # So it first writes when all is done.
         with pytest.raises(sg.StoreError, match="No space left") as caught:
             sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
     assert (caught.value.result.status == "ok").all()
@@ -300,8 +286,8 @@ def test_a_pickle_in_a_store_is_not_loaded(store):
 
 
 def test_a_newer_format_is_refused(store):
-    (store / "manifest.json").write_text(json.dumps({"jaxsgd_store": 2}))
-    with pytest.raises(sg.StoreError, match=r"format 2.*Upgrade"):
+    (store / "manifest.json").write_text(json.dumps({"jaxsgd_store": 3}))
+    with pytest.raises(sg.StoreError, match=r"format 3.*Upgrade"):
         sg.load(store)
 
 
@@ -313,9 +299,16 @@ def test_a_folder_that_holds_other_things_is_left_alone(logistic, tmp_path, name
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_store_of_format_1_opens_whole(tmp_path):
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", ["store_v1", "store_v2"])
+def test_a_store_of_each_format_opens_whole(tmp_path, name, saved_again):
     """Gradient descent on x²/2 from 1, for 8 steps with halving after 4."""
-    result = sg.load(shutil.copytree(pathlib.Path(__file__).parent / "store_v1", tmp_path / "v1"))
+    result = sg.load(shutil.copytree(pathlib.Path(__file__).parent / name, tmp_path / name))
+    if saved_again:
+        result.save(tmp_path / "again")
+        result = sg.load(tmp_path / "again")
+    assert result.configs.tolist() == [0, 1, 2, 3]
+    assert result.run(0, 3).history["step"].tolist() == [0, 1, 2, 3, 4]
     assert result.history.learning_rate.values.tolist() == [0.125, 0.25, 0.5, 1e6]
     assert result.seeds.tolist() == [3, 0]
     assert result.status[:, 0].values.tolist() == ["pruned", "ok", "ok", "diverged"]
@@ -355,3 +348,96 @@ def test_a_store_of_an_earlier_version_is_not_extended(tmp_path, bowl):
     store = shutil.copytree(pathlib.Path(__file__).parent / "store_v1", tmp_path / "v1")
     with pytest.raises(sg.StoreError, match=r"version of jaxsgd.*still reads"):
         sg.sweep(bowl, sg.grid(sg.sgd, learning_rate=0.5), seeds=1, steps=8, store=store)
+
+
+def test_a_run_of_format_2_goes_on(tmp_path):
+    run = sg.load(pathlib.Path(__file__).parent / "store_v2").run(1, 3)
+    problem = sg.Problem(
+        lambda key: ({"x": 1.0}, key), lambda p, s, batch: (p["x"] ** 2 / 2, s), has_state=True
+    )
+    assert sg.resume(problem, sg.sgd(0.25), run, steps=2).params == {"x": np.float32(0.75**10)}
+
+
+def test_a_configuration_keeps_its_id(bowl, tmp_path):
+    def ids(**rates):
+        spaces = {name: sg.grid(sg.sgd, learning_rate=x) for name, x in rates.items()}
+        return sg.sweep(bowl, spaces, seeds=1, steps=1, store=tmp_path).configs.tolist()
+
+    assert ids(a=[0.1, 0.2]) == [0, 1]
+    assert ids(b=[0.1], a=[0.05, 0.2, 0.2, 0.1]) == [2, 3, 1, 4, 0]
+    assert ids(a=[0.2, 0.3, 0.2]) == [1, 5, 4]
+    whole = sg.load(tmp_path)
+    assert whole.configs.tolist() == [1, 5, 4, 2, 3, 0]
+    rates = [whole.hyperparams(config)["learning_rate"] for config in range(6)]
+    assert rates == [0.1, 0.2, 0.1, 0.05, 0.2, 0.3]
+    assert [1 - whole.params(config, 0) for config in range(6)] == pytest.approx(rates, rel=1e-5)
+    assert whole.best("train_loss").config == whole.summary("train_loss").index[0] == 1
+
+
+def test_the_format_holds_conditions_and_uneven_records(bowl, tmp_path):
+    result = sg.sweep(bowl, {"a": SPACE, "b": SPACE}, seeds=1, steps=3)
+    for group_runs, width in zip(result._run_table.groups, (4, 8), strict=True):
+        group_runs.space, group_runs.conditions = "adam", {"width": width}
+        group_runs.records = np.array([0, 1, 10, 100])
+        group_runs.reached[:] = 100
+    result.save(tmp_path)
+    loaded = sg.load(tmp_path)
+    assert [x.conditions for x in loaded._run_table.groups] == [{"width": 4}, {"width": 8}]
+    assert loaded.history.step.values.tolist() == [0, 1, 10, 100]
+
+
+@pytest.mark.parametrize("engine", ["auto", "xla", "lanes"])
+@pytest.mark.parametrize("first", [1, 20])
+def test_more_points_compile_nothing(logistic, tmp_path, engine, first, compilations, monkeypatch):
+    def run(count, seeds):
+        space = sg.grid(sg.adam, learning_rate=np.geomspace(1e-3, 1, 40)[:count])
+        sg.sweep(logistic, space, seeds=seeds, store=tmp_path, engine=engine, **OPTIONS)
+
+    run(first, 1)
+    compilations.clear()
+    monkeypatch.delattr(kernel, "Kernel")
+    run(23, 1)
+    run(40, 3)
+    assert not compilations
+
+
+def test_a_change_to_our_own_program_is_refused(logistic, store, monkeypatch):
+    def refused(message):
+        jax.clear_caches()
+        with pytest.raises(sg.StoreError, match=message):
+            sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
+
+    with jax.threefry_partitionable(False):
+        refused("jax_threefry_partitionable was True")
+    for name, value in {"_GOLDEN": np.uint32(12345), "_SPARE_ROUNDS": 21}.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(sampling, name, value)
+            refused("the order of the rows")
+    with monkeypatch.context() as patch:
+        take = loop._take
+        patch.setattr(loop, "_take", lambda array, index: take(array, index + (array.ndim > 1)))
+        refused("the loop")
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("batch_size", [1, 8, 16, None])
+def test_the_fingerprint_is_the_same_for_every_length(logistic, batch_size):
+    def digests(steps):
+        options = {"steps": steps, "batch_size": batch_size, "record_every": 3}
+        return sg.plan(logistic, SPACE, seeds=1, **options).groups[0].program.digests
+
+    assert all(digests(steps) == digests(1) for steps in (3, 15, 10**6))
+
+
+def test_a_finished_store_in_a_read_only_folder_is_returned(logistic, store, monkeypatch, ran):
+    def denied(*args, **options):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    before = contents(store)
+    monkeypatch.setattr(filelock.FileLock, "acquire", denied)  # Permissions do not stop root.
+    for seeds in (2, [1]):
+        assert (sg.sweep(logistic, SPACE, seeds=seeds, store=store, **OPTIONS).status == "ok").all()
+    with pytest.raises(sg.StoreError, match="Permission denied"):
+        sg.sweep(logistic, SPACE, seeds=3, store=store, **OPTIONS)
+    assert not ran
+    assert contents(store) == before

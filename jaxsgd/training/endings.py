@@ -1,0 +1,67 @@
+"""Find out whether the schedule of any optimizer has ended, from how it steps down a slope."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import Partial
+
+from jaxsgd.core.tracing import Tracing
+from jaxsgd.core.trees import PyTree, like
+from jaxsgd.training.optimizer import Optimizer
+
+_FEWEST_STEPS, _MOST_STEPS = 1000, 100_000  # To wait for a move: a schedule may only pause.
+_ROUNDING = 1e-6  # Of its earlier rate, which is what rounding leaves of a rate of 0.
+_EARLIER = 31, 4, 2, 1  # The counters are shifted right by these, to give earlier steps.
+
+
+def has_ended(optimizer: Any, params: PyTree, opt_state: optax.OptState, steps: int) -> bool:
+    """Whether the optimizer moved earlier, and will not in `steps` from the state's counters on."""
+    if not any(map(is_counter, jax.tree.leaves(opt_state))):
+        return False
+    wait = np.int32(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
+    with Tracing() as tracing:
+        given = Optimizer.of(optimizer, tracing), params, opt_state, wait
+        move, arrays = tracing.compile(_first_move, *given, np.int32(0), np.float32(0))
+    earlier = np.max([move([*arrays[:-2], np.int32(x), np.float32(0)]) for x in _EARLIER])
+    return bool(earlier > 0 and move([*arrays[:-1], np.float32(_ROUNDING * earlier)]).item() == 0)
+
+
+def is_counter(leaf: Any) -> bool:
+    return not leaf.shape and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
+def _first_move(
+    optimizer: Optimizer, params: PyTree, aged: optax.OptState, wait: Any, shift: Any, least: Any
+) -> jax.Array:
+    """The size of the first update above `least`, or 0.
+
+    Only the counters of the state advance, so the rest of it is always that of a new optimizer.
+    """
+    fresh = like(optimizer.init(params), aged)
+    grads = optax.tree.ones_like(params)
+    grads = grads.fast if isinstance(grads, optax.LookaheadParams) else grads
+
+    def with_counters(opt_state: optax.OptState, shift: Any = 0) -> optax.OptState:
+        def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+            return old >> jnp.asarray(shift, old.dtype) if is_counter(new) else new
+
+        return jax.tree.map(choose, fresh, like(opt_state, aged))
+
+    def attempt(state: tuple[Any, Any, optax.OptState]) -> tuple[Any, Any, optax.OptState]:
+        slope = Partial(_slope, params)
+        updates, opt_state = optimizer.update(
+            grads, state[2], params, value=slope(params), grad=grads, value_fn=slope
+        )
+        sizes = [jnp.abs(x).max(initial=0).astype(np.float32) for x in jax.tree.leaves(updates)]
+        size = jnp.stack(sizes).max()
+        return state[0] + 1, jnp.where(size <= least, 0, size), with_counters(opt_state)
+
+    first = jnp.int32(0), jnp.float32(0), with_counters(aged, shift)
+    return jax.lax.while_loop(lambda state: (state[0] < wait) & (state[1] == 0), attempt, first)[1]
+
+
+def _slope(origin: PyTree, params: PyTree) -> jax.Array:
+    return 1 + jnp.real(optax.tree.sum(optax.tree.sub(params, origin)))
