@@ -1,12 +1,13 @@
 """The files of a store, and how to write and read them safely."""
 
+import concurrent.futures
 import contextlib
 import os
 import pathlib
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ MANIFEST = "manifest.json"
 LOCK = "writer.lock"
 OWN_NAME = re.compile(r"manifest\.json|writer\.lock|(index|runs|checkpoint)-[0-9a-f-]+\.npz")
 PARTIAL_NAME = re.compile(r"[0-9a-f]{32}\.partial")
+_THREADS = 4
 
 
 class StoreError(RuntimeError):
@@ -73,3 +75,9 @@ def reading(path: pathlib.Path, remedy: str) -> Iterator[IO[bytes]]:
             ValueError,
         ) as error:
             raise StoreError(f"{path} is truncated or corrupt ({error!r}). {remedy}") from error
+
+
+def in_parallel(function: Callable[..., None], *columns: Iterable[Any]) -> None:
+    """Call a function for each group. Checksums and the disk release the GIL, so threads pay."""
+    with concurrent.futures.ThreadPoolExecutor(_THREADS, "jaxsgd") as pool:
+        list(pool.map(function, *columns))

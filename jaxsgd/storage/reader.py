@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsgd.storage.arrays import unpack
-from jaxsgd.storage.files import MANIFEST, StoreError, reading
+from jaxsgd.storage.files import MANIFEST, StoreError, in_parallel, reading
 from jaxsgd.storage.index import Index, float_rows, matches, read_index, read_manifest, run_table_of
 from jaxsgd.storage.settings import settings_from_json
 from jaxsgd.storage.table import GroupRuns, RunTable, compact
@@ -50,10 +50,11 @@ def read_runs(
 ) -> dict[pathlib.Path, CheckpointFile]:
     """Fill in the runs that `run_table` is for. Return the checkpoints that hold no others."""
     checkpoint_files = {}
-    # Checkpoints go first: one that is replaced meanwhile is missed here, or found among the runs.
-    for kind in ("checkpoint", "runs"):
-        for key, group_runs in zip(index.groups, run_table.groups, strict=True):
-            floats = float_rows(group_runs)
+
+    def read_group(key: str, group_runs: GroupRuns) -> None:
+        floats = float_rows(group_runs)
+        # Checkpoints go first: one that is replaced meanwhile is missed, or found among the runs.
+        for kind in ("checkpoint", "runs"):
             for path in sorted(folder.glob(f"{kind}-{key}-*.npz")):
                 with reading(path, _MOVE) as file, np.load(file) as arrays:
                     step = int(arrays["step"])
@@ -63,11 +64,10 @@ def read_runs(
                     if kind == "checkpoint" and len(np.unique(rows)) == len(arrays["seeds"]):
                         checkpoint_files[path] = CheckpointFile(group_runs, step, configs, seeds)
                     if (news := group_runs.reached[configs, seeds] < step).any():
-                        group_runs.absorb(
-                            unpack(
-                                group_runs, arrays, configs[news], seeds[news], compact(rows[news])
-                            )
-                        )
+                        places = configs[news], seeds[news], compact(rows[news])
+                        group_runs.absorb(unpack(group_runs, arrays, *places))
+
+    in_parallel(read_group, index.groups, run_table.groups)
     return checkpoint_files
 
 
@@ -76,6 +76,14 @@ def _locate(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows of a file that a group has a place for, and their configurations and seeds there."""
     configs, points = matches(floats, arrays["floats"])
-    by_point, rows = matches(points, arrays["points"])
-    seed_places, kept = matches(seeds, arrays["seeds"][rows])
+    own_points, own_seeds = arrays["points"], arrays["seeds"]
+    grid = len(points), len(seeds)
+    # The usual file has every seed of each of its points in order, and needs no search.
+    if len(own_points) == grid[0] * grid[1] and (
+        (own_points.reshape(grid) == points[:, None]).all()
+        and (own_seeds.reshape(grid) == seeds).all()
+    ):
+        return np.arange(len(own_points)), configs.repeat(grid[1]), np.tile(range(grid[1]), grid[0])
+    by_point, rows = matches(points, own_points)
+    seed_places, kept = matches(seeds, own_seeds[rows])
     return rows[kept], configs[by_point[kept]], seed_places

@@ -1,6 +1,7 @@
 """The runs of a call so far, as plain arrays over configurations and seeds."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -70,10 +71,6 @@ class GroupRuns:
         self.ids = self.points.indices
         self.reached = np.full(runs, -1, np.int32)
         self.pruned = np.zeros(runs[0], bool)
-        self.history = [
-            np.full((*runs, len(self.records), *leaf.shape), np.nan, history_dtype(leaf.dtype))
-            for leaf in self.record.leaves
-        ]
         self.outcomes = [np.zeros((*runs, *x.shape), x.dtype) for x in self.outcome.leaves]
         self.drop_carries()
 
@@ -81,6 +78,14 @@ class GroupRuns:
         """Functions cannot be pickled, so a copy has what a store would have of them."""
         settings = settings_from_json(settings_to_json(self.settings))
         return vars(self) | {"fingerprint": self.fingerprint().copy, "settings": settings}
+
+    @functools.cached_property
+    def history(self) -> list[np.ndarray]:
+        """The leaves of the records, over (config, seed, record)."""
+        shape = *self.reached.shape, len(self.records)
+        return [
+            np.full(shape + x.shape, np.nan, history_dtype(x.dtype)) for x in self.record.leaves
+        ]
 
     @property
     def steps(self) -> int:
@@ -112,8 +117,17 @@ class GroupRuns:
         """Write down a checkpoint, in place of what was known of its runs."""
         runs = compact(checkpoint.configs * self.seed_count + checkpoint.seeds)
         taken = self.taken(checkpoint.step)
-        for mine, new in zip(self.history, checkpoint.history, strict=True):
-            _by_run(mine)[runs, :taken] = new[:, :taken]
+        is_whole = isinstance(runs, slice) and len(checkpoint.configs) == self.reached.size
+        if is_whole and checkpoint.step == self.steps:  # As from a store: it needs no copy.
+            self.history = [
+                np.require(x, history_dtype(x.dtype), ["C", "W"]).reshape(
+                    self.reached.shape + x.shape[1:]
+                )
+                for x in checkpoint.history
+            ]
+        else:
+            for mine, new in zip(self.history, checkpoint.history, strict=True):
+                _by_run(mine)[runs, :taken] = new[:, :taken]
         for mine, new in zip(self.outcomes, checkpoint.outcome, strict=True):
             _by_run(mine)[runs] = new
         _by_run(self.reached)[runs] = checkpoint.step
@@ -131,8 +145,10 @@ class GroupRuns:
 
     def checkpoints(self, wanted: np.ndarray) -> Iterator[Checkpoint]:
         """Read back the wanted runs that have begun."""
-        for step in np.unique(self.reached[wanted & (self.reached >= 0)]):
-            runs = np.flatnonzero(wanted & (self.reached == step))
+        left = wanted & (self.reached >= 0)
+        while left.any():
+            runs = np.flatnonzero(left & (self.reached == self.reached.flat[left.argmax()]))
+            left.flat[compact(runs)] = False
             yield self.checkpoint(*np.divmod(runs, self.seed_count))
 
     def blocks(self, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:

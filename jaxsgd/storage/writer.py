@@ -117,16 +117,18 @@ class Writer:
         if not self._marked:
             return
         began = time.monotonic()
-        for group_runs, marked in list(self._marked.items()):
-            for checkpoint in group_runs.checkpoints(marked):
-                self._write(group_runs, checkpoint)
-            del self._marked[group_runs]
+        files.in_parallel(self._write_marked, list(self._marked))
         for path, held in list(self._checkpoint_files.items()):
             if held.group_runs.reached[held.configs, held.seeds].min() > held.step:
                 path.unlink(missing_ok=True)
                 del self._checkpoint_files[path]
         now = time.monotonic()
         self._due = now + max(_FLUSH_SECONDS, (now - began) / _WRITING_SHARE)
+
+    def _write_marked(self, group_runs: GroupRuns) -> None:
+        for checkpoint in group_runs.checkpoints(self._marked[group_runs]):
+            self._write(group_runs, checkpoint)
+        del self._marked[group_runs]
 
     def _write(self, group_runs: GroupRuns, checkpoint: Checkpoint) -> None:
         kind = "runs" if checkpoint.step == group_runs.steps else "checkpoint"

@@ -39,7 +39,7 @@ COSTLY = [probes.sharpness, probes.noise_scale, halved_loss]
 
 @pytest.fixture(scope="module")
 def run():
-    return sg.train(PROBLEM, sg.sgd(0.1), probes=CHEAP + COSTLY, **OPTIONS)
+    return sg.train(PROBLEM, sg.sgd(0.1), probes=CHEAP + COSTLY, engine="xla", **OPTIONS)
 
 
 def linear(gradient):
@@ -74,8 +74,10 @@ def test_every_probe_matches_numpy(run):
         theta = theta - 0.1 * g
 
 
-def test_probes_leave_the_run_alone(run):
-    bare = sg.train(PROBLEM, sg.sgd(0.1), **OPTIONS)
+def test_probes_leave_the_run_alone(run, engine):
+    if engine == "lanes":
+        run = sg.train(PROBLEM, sg.sgd(0.1), probes=CHEAP[:-1], engine=engine, **OPTIONS)
+    bare = sg.train(PROBLEM, sg.sgd(0.1), engine=engine, **OPTIONS)
     np.testing.assert_array_equal(ravel_pytree(bare.params)[0], ravel_pytree(run.params)[0])
     np.testing.assert_array_equal(bare.history["train_loss"], run.history["train_loss"])
     np.testing.assert_array_equal(run.history["path"][-1], ravel_pytree(run.params)[0])
