@@ -76,13 +76,17 @@ def scaling() -> None:
         )
 
 
-def stored_sweep(folder: str, engine: str, epochs: int) -> sg.Result:
+def stored_sweep(folder: str, engine: str, epochs: int, call: str = "sweep") -> sg.Result:
     work = dataclasses.replace(workloads.mlp(), rates=workloads.rates(37), seeds=5, epochs=epochs)
-    return work.sweep(store=folder, engine=engine)
+    if call == "sweep":
+        return work.sweep(store=folder, engine=engine)
+    options = {"epochs": epochs, "batch_size": work.batch_size, "engine": engine}
+    sg.train(work.problem(), sg.adam(1e-4), store=folder, **options)
+    return sg.load(folder)
 
 
 def start_stored_sweep(
-    folder: pathlib.Path, engine: str, epochs: int, kind: str = "sweep"
+    folder: pathlib.Path, engine: str, epochs: int, kind: str = "plain", call: str = "sweep"
 ) -> subprocess.Popen[bytes]:
     """Start a sweep in a new process, and return once it has written something."""
     before = set(folder.glob("*.npz"))
@@ -95,6 +99,7 @@ def start_stored_sweep(
         folder,
         engine,
         epochs,
+        call,
     ]
     process = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
     while process.poll() is None and not any(
@@ -105,14 +110,19 @@ def start_stored_sweep(
 
 
 def kills() -> None:
-    """Kill a sweep 20 times, every other time as soon as it is seen to be writing."""
-    timing.print_header("Engine", "Kills", "During a write", "Bit-identical")
-    for engine, epochs in (("lanes", 800), ("xla", 400)):
+    """Kill a sweep and a `train` 20 times, every other time as soon as it is seen to be writing."""
+    timing.print_header("Call", "Engine", "Kills", "During a write", "Bit-identical")
+    for call, engine, epochs in (
+        ("sweep", "lanes", 1200),
+        ("sweep", "xla", 600),
+        ("train", "lanes", 4000),
+        ("train", "xla", 16000),
+    ):
         moments, killed, torn = random.Random(0), 0, 0
         with tempfile.TemporaryDirectory() as name:
             folder = pathlib.Path(name, "killed")
             for index in range(20):
-                with start_stored_sweep(folder, engine, epochs, "hurried") as process:
+                with start_stored_sweep(folder, engine, epochs, "hurried", call) as process:
                     time.sleep(moments.uniform(0, 0.3))
                     while (
                         index % 2 and process.poll() is None and not any(folder.glob("*.partial"))
@@ -122,14 +132,14 @@ def kills() -> None:
                 killed += process.returncode == -signal.SIGKILL
                 torn += any(folder.glob("*.partial"))
             resumed, whole = (
-                stored_sweep(f"{name}/{x}", engine, epochs) for x in ("killed", "whole")
+                stored_sweep(f"{name}/{x}", engine, epochs, call) for x in ("killed", "whole")
             )
         same = resumed.history.identical(whole.history) and all(
-            jax.tree.all(jax.tree.map(np.array_equal, resumed.params(c, s), whole.params(c, s)))
+            jax.tree.all(jax.tree.map(np.array_equal, resumed.run(c, s), whole.run(c, s)))
             for c in whole.configs
             for s in whole.seeds
         )
-        timing.print_row([engine, killed, torn, same])
+        timing.print_row([call, engine, killed, torn, same])
 
 
 def ctrl_c() -> None:
@@ -157,12 +167,12 @@ def main() -> None:
     match options.child:
         case ["scalar", runs, steps]:
             scalar_runs(int(runs), int(steps))
-        case [kind, folder, engine, epochs]:
+        case [kind, folder, engine, epochs, call]:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
             if kind == "hurried":  # Save ten times a second, so that 20 kills take little time.
                 tiles._SEGMENT_SECONDS = tiles._CHECKPOINT_SECONDS = writer._FLUSH_SECONDS = 0.1
                 tiles._CHECKPOINT_BYTES_PER_SECOND = writer._WRITING_SHARE = float("inf")
-            stored_sweep(folder, engine, int(epochs))
+            stored_sweep(folder, engine, int(epochs), call)
         case _:
             timing.print_machine()
             for name in options.names or parts:

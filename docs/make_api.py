@@ -20,7 +20,16 @@ HEADER = """\
 parts fit together. An example uses the names of its own module, with `jnp` for `jax.numpy` and
 `np` for `numpy`."""
 PROPERTIES = (property, functools.cached_property)
-HOOKS = ("tree_flatten", "tree_unflatten")  # For JAX to call.
+# Methods that JAX or another part of the package calls, and users do not.
+INTERNAL = {
+    "Estimate": {"times"},
+    "Parameterized": {"astype", "tree_flatten", "tree_unflatten"},
+    "Problem": {"draw", "initialize", "metrics", "objective", "tree_flatten", "tree_unflatten"},
+    "Space": {"groups"},
+    "Supervised": {"tree_flatten", "tree_unflatten"},
+}
+# Classes that calls return, and whose fields are not all for users. They show no constructor.
+RETURNED = {"Plan", "Range", "Result", "Run", "Space"}
 WIDTH = 100
 
 
@@ -45,7 +54,7 @@ def members(cls: Any) -> dict[str, Any]:
         if not base.__module__.startswith("jaxsgd") or (base is not cls and base in public):
             break
         for name, x in vars(base).items():
-            is_public = not name.startswith("_") and name not in HOOKS
+            is_public = not name.startswith("_") and name not in INTERNAL.get(base.__name__, ())
             if is_public and (inspect.isroutine(x) or isinstance(x, PROPERTIES)):
                 found.setdefault(name, x)
     return dict(sorted(found.items()))
@@ -70,6 +79,8 @@ def signature(name: str, thing: Any, *, is_member: bool = False) -> str:
         return name
     if inspect.isclass(thing) and issubclass(thing, BaseException):
         return f"class {name}({thing.__base__.__name__})"
+    if name in RETURNED:
+        return f"class {name}"
     given = list(inspect.signature(getattr(thing, "__func__", thing)).parameters.values())
     given = given[is_member and not isinstance(thing, staticmethod) :]
     parts, has_star = [], False

@@ -16,7 +16,8 @@ from jaxsgd.optimizers import (
     rmsprop,
     sgd,
 )
-from jaxsgd.results.comparison import Comparison
+from jaxsgd.results.comparison import Comparison, Entry
+from jaxsgd.results.intervals import Estimate
 from jaxsgd.results.result import Result, Winner
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.strategies import Halving
@@ -30,6 +31,8 @@ from jaxsgd.training.run import OutOfData, Run
 __all__ = [
     "Best",
     "Comparison",
+    "Entry",
+    "Estimate",
     "Halving",
     "Interrupted",
     "OutOfData",

@@ -18,8 +18,8 @@ from jaxsgd.optimizers.hyperparameters import (
     Factor,
     Growth,
     NonNegative,
+    Parameterized,
     Positive,
-    Record,
     Steps,
     StepsOrZero,
     non_negative,
@@ -61,7 +61,7 @@ _PERSISTS = Verdict(False, "Ση² is infinite: the rate does not tend to 0")
 _ENDS = Verdict(False, "Ση is finite: the rate is 0 from total_steps on")
 
 
-class Schedule(Record):
+class Schedule(Parameterized):
     """Base of the schedules here. Calling one with a step, or an array of steps, gives the rate."""
 
     def __post_init__(self) -> None:

@@ -142,7 +142,7 @@ def points(factory: Callable[..., Any], rows: Iterable[Mapping[str, Any]] | Any)
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """A distribution for `sample`, as a map from the unit interval."""
+    """What `uniform`, `log_uniform` and `choice` return: a distribution for `sample`."""
 
     quantile: Callable[[np.ndarray], Any]
 

@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import struct
 import sys
 import textwrap
 import types
@@ -22,6 +23,10 @@ SHORT = [
     "batch-size",
     "muon-and-schedule-free",
     "hypergradient",
+    "tensorboard",
+    "killed-run",
+    "fine-tune",
+    "cooldowns",
 ]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
@@ -91,6 +96,23 @@ def check_readme(page):
     assert min(entry.score.mean for entry in compared.entries) >= 0.96
 
 
+def check_tensorboard(page):
+    from tensorboardX.proto.event_pb2 import Event
+
+    (path,), logged = pathlib.Path("logs").iterdir(), {}
+    data = path.read_bytes()
+    while data:  # Each event has its length and a checksum before it, and a checksum after.
+        (length,) = struct.unpack_from("<Q", data)
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        for value in event.summary.value:
+            logged.setdefault(value.tag, []).append((event.step, value.simple_value))
+    for name, history in {
+        "train": page.run.history,
+        "config_1_seed_0": page.result.history.sel(config=1, seed=0),
+    }.items():
+        assert_allclose(logged[f"val_loss/{name}"], np.c_[history["step"], history["val_loss"]])
+
+
 CHECKS = {
     "README.md": check_readme,
     "docs/how-to/compare-optimizers.md": check_comparison,
@@ -100,6 +122,7 @@ CHECKS = {
     "docs/how-to/hypergradient.md": check_hypergradient,
     "docs/how-to/muon-and-schedule-free.md": check_comparison,
     "docs/how-to/optuna.md": check_optuna,
+    "docs/how-to/tensorboard.md": check_tensorboard,
 }
 
 

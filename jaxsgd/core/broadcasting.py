@@ -7,7 +7,7 @@ asked for if the user has given either of them its new axis, as in `x[:, None]`.
 from collections.abc import Iterator, Sequence
 
 from jaxsgd.core.cuts import ELEMENTWISE
-from jaxsgd.core.jaxprs import Graph, Node, Value
+from jaxsgd.core.jaxprs import Graph, Operation, Value
 from jaxsgd.core.rows import Flow
 
 Shape = tuple[int, ...]
@@ -24,7 +24,7 @@ def accidental_pairs(graph: Graph, batch: Sequence[Value], rows: int) -> tuple[S
     return None
 
 
-def _crossings(flow: Flow, node: Node) -> Iterator[tuple[Value, Value, int]]:
+def _crossings(flow: Flow, node: Operation) -> Iterator[tuple[Value, Value, int]]:
     """Each operand with rows that meets a vector of rows, and the axis that the vector got."""
     if node.name == "gather" and flow.axes.get(node.inputs[0]) == 0:
         # In `logits[arange(n), labels]`, the vector is that of the rows' numbers.
@@ -74,7 +74,7 @@ def _is_meant(flow: Flow, column: Value, axis: int, vector: Value) -> bool:
     return False
 
 
-def _is_kept(flow: Flow, node: Node, vector: Value) -> bool:
+def _is_kept(flow: Flow, node: Operation, vector: Value) -> bool:
     """Whether `keepdims` made an axis. Between two sums it is meant, as in all distances."""
     source, rival = flow.made_by.get(node.inputs[0]), flow.made_by.get(vector)
     if not source or not source.name.startswith("reduce_") or not _same_call(source, node):
@@ -82,6 +82,6 @@ def _is_kept(flow: Flow, node: Node, vector: Value) -> bool:
     return not rival or rival.name != source.name
 
 
-def _same_call(first: Node, second: Node) -> bool:
+def _same_call(first: Operation, second: Operation) -> bool:
     """Whether two nodes come from one call of a `jax.numpy` function."""
     return first.equation.source_info.traceback is second.equation.source_info.traceback

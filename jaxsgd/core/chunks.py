@@ -23,7 +23,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.random import threefry2x32_p
 
 from jaxsgd.core.cuts import COMBINE, Cut, Part, cuts
-from jaxsgd.core.jaxprs import Graph, Node, Value, nbytes, scan_operands
+from jaxsgd.core.jaxprs import Graph, Operation, Value, nbytes, scan_operands
 from jaxsgd.core.memory import free_bytes, show_bytes
 from jaxsgd.core.rows import Flow
 
@@ -32,7 +32,7 @@ from jaxsgd.core.rows import Flow
 _MAX_PASSES = 4
 
 Known = dict[tuple[Value, Part], Any]
-Step = tuple[Node, Cut | None]
+Step = tuple[Operation, Cut | None]
 
 
 def in_chunks(function: Callable[[Any], Any], table: Any, size: int, *, name: str) -> Any:
@@ -71,7 +71,7 @@ def _dividing_exactly(graph: Graph) -> Graph:
         if node.name == "div" and not node.outputs[0].shape and node.inputs[1].literal is not None:
             total, count = node.inputs
             constants[hidden := Value(count.aval)] = lax.optimization_barrier(count.literal)
-            node = Node(node.equation, [total, hidden], node.outputs)
+            node = Operation(node.equation, [total, hidden], node.outputs)
         nodes.append(node)
     return graph._replace(constants=constants, nodes=nodes)
 
@@ -180,7 +180,7 @@ def _plan(
     return steps[::-1]
 
 
-def _way(flow: Flow, node: Node, place: int, part: Part) -> Cut | None:
+def _way(flow: Flow, node: Operation, place: int, part: Part) -> Cut | None:
     """How to compute a part of one output of a node."""
     if node in flow.cuts:
         return flow.cuts[node]
@@ -256,7 +256,7 @@ class _Chunk(NamedTuple):
             whole, self.start * each, self.size * each, part, allow_negative_indices=False
         )
 
-    def _bind(self, node: Node, cut: Cut, operands: list[Any]) -> Sequence[Any]:
+    def _bind(self, node: Operation, cut: Cut, operands: list[Any]) -> Sequence[Any]:
         """Apply a node to a chunk, with the shapes among its parameters changed to fit."""
         if node in self.flow.bodies:
             return self._scan(node, cut, operands)
@@ -288,7 +288,7 @@ class _Chunk(NamedTuple):
                 return [_random_bits(operands[0], whole, shape, axis, first)]
         return node.bind(*operands)
 
-    def _scan(self, node: Node, cut: Cut, operands: list[Any]) -> list[Any]:
+    def _scan(self, node: Operation, cut: Cut, operands: list[Any]) -> list[Any]:
         flow, params = self.flow.bodies[node], node.params
         body, chunk = flow.graph, self._replace(flow=flow)
         fixed, first, stepped = scan_operands(params, operands)
@@ -309,7 +309,7 @@ class _Chunk(NamedTuple):
         return [*last, *stacked]
 
 
-def _on_shares(flow: Flow, node: Node) -> Cut | None:
+def _on_shares(flow: Flow, node: Operation) -> Cut | None:
     """Within a scan, what is linear in a sum is applied to each chunk's share of it."""
     if flow.shares.isdisjoint(node.inputs):
         return None
@@ -328,7 +328,7 @@ def _random_bits(
     return high ^ low
 
 
-def _peak_bytes(nodes: Sequence[Node]) -> int:
+def _peak_bytes(nodes: Sequence[Operation]) -> int:
     """The most bytes that are in use at once, of those that `nodes` make."""
     made = {x: nbytes(x.aval) if x.shape else 0 for node in nodes for x in node.outputs}
     live: set[Value] = set()

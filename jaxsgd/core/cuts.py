@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsgd.core.jaxprs import Node
+from jaxsgd.core.jaxprs import Operation
 
 # How an array takes part in a chunk: sliced along an axis, whole (`None`), or as the chunk's share
 # of a reduction, given by the name of the function that combines two shares.
@@ -45,11 +45,11 @@ class Cut(NamedTuple):
     outputs: tuple[Part, ...]
 
 
-Rule = Callable[[Node], Iterable[Cut]]
-_RULES: dict[str, Rule] = {}
+CutRule = Callable[[Operation], Iterable[Cut]]
+_RULES: dict[str, CutRule] = {}
 
 
-def cuts(node: Node, rows: int) -> list[Cut]:
+def cuts(node: Operation, rows: int) -> list[Cut]:
     """The cuts of a node along axes that have an equal share for each of `rows` rows."""
 
     def fits(cut: Cut) -> bool:
@@ -66,15 +66,15 @@ def cuts(node: Node, rows: int) -> list[Cut]:
     return list(filter(fits, (Cut(*map(plain, cut)) for cut in found)))
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*names: str) -> Callable[[CutRule], CutRule]:
+    def register(rule: CutRule) -> CutRule:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
 
 
-def _keeping(node: Node, axes: Iterable[int]) -> Iterator[Cut]:
+def _keeping(node: Operation, axes: Iterable[int]) -> Iterator[Cut]:
     """Cuts along axes that keep their place. A scalar or an axis of one is broadcast."""
     shape = node.outputs[0].shape
     for axis in axes:
@@ -87,45 +87,45 @@ def _others(shape: Collection[int], axes: Collection[int]) -> list[int]:
 
 
 @_rule(*ELEMENTWISE, "bitcast_convert_type", "random_wrap", "random_unwrap", "random_split")
-def _elementwise(node: Node) -> Iterator[Cut]:
+def _elementwise(node: Operation) -> Iterator[Cut]:
     # The last four may add axes at the end, or take them away.
     rank = min(len(node.outputs[0].shape), max(len(value.shape) for value in node.inputs))
     return _keeping(node, range(rank))
 
 
 @_rule("device_put", "optimization_barrier")
-def _identity(node: Node) -> Iterable[Cut]:
+def _identity(node: Operation) -> Iterable[Cut]:
     return _elementwise(node) if len(node.inputs) == 1 else ()
 
 
 @_rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k", "sort")
 @_rule("concatenate", "rev")
-def _along_some(node: Node) -> Iterator[Cut]:
+def _along_some(node: Operation) -> Iterator[Cut]:
     params, shape = node.params, node.outputs[0].shape
     axes = params.get("dimensions", [params.get("axis", params.get("dimension", -1)) % len(shape)])
     return _keeping(node, _others(shape, axes))
 
 
 @_rule("slice", "dynamic_slice", "tile")
-def _unchanged_axes(node: Node) -> Iterator[Cut]:
+def _unchanged_axes(node: Operation) -> Iterator[Cut]:
     sizes = zip(node.inputs[0].shape, node.outputs[0].shape, strict=True)
     return _keeping(node, (axis for axis, (before, after) in enumerate(sizes) if before == after))
 
 
 @_rule("dynamic_update_slice")
-def _dynamic_update_slice(node: Node) -> Iterator[Cut]:
+def _dynamic_update_slice(node: Operation) -> Iterator[Cut]:
     sizes = zip(node.inputs[0].shape, node.inputs[1].shape, strict=True)
     return _keeping(node, (axis for axis, (whole, part) in enumerate(sizes) if whole == part))
 
 
 @_rule("pad")
-def _pad(node: Node) -> Iterator[Cut]:
+def _pad(node: Operation) -> Iterator[Cut]:
     return _keeping(node, (i for i, x in enumerate(node.params["padding_config"]) if not any(x)))
 
 
 @_rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
 @_rule("select_and_scatter_add", "select_and_gather_add")
-def _window(node: Node) -> Iterator[Cut]:
+def _window(node: Operation) -> Iterator[Cut]:
     params = node.params
     names = "window_dimensions", "window_strides", "base_dilation"
     spans = zip(*(params[name] for name in names if name in params), strict=True)
@@ -134,22 +134,22 @@ def _window(node: Node) -> Iterator[Cut]:
 
 
 @_rule("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd")
-def _matrices(node: Node) -> Iterator[Cut]:
+def _matrices(node: Operation) -> Iterator[Cut]:
     return _keeping(node, range(len(node.inputs[0].shape) - 2))
 
 
 @_rule("fft")
-def _fft(node: Node) -> Iterator[Cut]:
+def _fft(node: Operation) -> Iterator[Cut]:
     return _keeping(node, range(len(node.inputs[0].shape) - len(node.params["fft_lengths"])))
 
 
 @_rule("iota")
-def _iota(node: Node) -> Iterator[Cut]:
+def _iota(node: Operation) -> Iterator[Cut]:
     return _keeping(node, _others(node.outputs[0].shape, [node.params["dimension"]]))
 
 
 @_rule("random_bits")
-def _random_bits(node: Node) -> Iterator[Cut]:
+def _random_bits(node: Operation) -> Iterator[Cut]:
     (keys,), shape = node.inputs, node.outputs[0].shape
     # One partitionable threefry key gives each element by its position, so any slice can be made.
     by_position = (
@@ -163,7 +163,7 @@ def _random_bits(node: Node) -> Iterator[Cut]:
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(node: Node) -> Iterator[Cut]:
+def _broadcast(node: Operation) -> Iterator[Cut]:
     before, placed = node.inputs[0].shape, node.params["broadcast_dimensions"]
     for axis, size in enumerate(node.outputs[0].shape):
         is_own = axis in placed and before[placed.index(axis)] == size
@@ -171,12 +171,12 @@ def _broadcast(node: Node) -> Iterator[Cut]:
 
 
 @_rule("transpose")
-def _transpose(node: Node) -> Iterator[Cut]:
+def _transpose(node: Operation) -> Iterator[Cut]:
     return (Cut((old,), (new,)) for new, old in enumerate(node.params["permutation"]))
 
 
 @_rule("reshape", "squeeze")
-def _reshape(node: Node) -> Iterator[Cut]:
+def _reshape(node: Operation) -> Iterator[Cut]:
     """Two axes are cut alike if as many elements lead each, as when rows are merged with time."""
     before, after = node.inputs[0].shape, node.outputs[0].shape
     if node.name == "reshape" and node.params["dimensions"] is not None:
@@ -188,14 +188,14 @@ def _reshape(node: Node) -> Iterator[Cut]:
 
 
 @_rule("stack")
-def _stack(node: Node) -> Iterator[Cut]:
+def _stack(node: Operation) -> Iterator[Cut]:
     for old, new in enumerate(_others(node.outputs[0].shape, [node.params["axis"]])):
         yield Cut((old,) * len(node.inputs), (new,))
 
 
 @_rule("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
 @_rule("argmax", "argmin", "unstack")
-def _reduce(node: Node) -> Iterator[Cut]:
+def _reduce(node: Operation) -> Iterator[Cut]:
     axes = node.params["axes"] if "axes" in node.params else [node.params["axis"]]
     for new, old in enumerate(_others(node.inputs[0].shape, axes)):
         yield Cut((old,), (new,) * len(node.outputs))
@@ -205,7 +205,7 @@ def _reduce(node: Node) -> Iterator[Cut]:
 
 
 @_rule("dot_general")
-def _dot_general(node: Node) -> Iterator[Cut]:
+def _dot_general(node: Operation) -> Iterator[Cut]:
     summed, batch = node.params["dimension_numbers"]
     left, right = (_others(x.shape, [*summed[i], *batch[i]]) for i, x in enumerate(node.inputs))
     kept = [*zip(*batch, strict=True), *((x, None) for x in left), *((None, x) for x in right)]
@@ -214,7 +214,7 @@ def _dot_general(node: Node) -> Iterator[Cut]:
 
 
 @_rule("conv_general_dilated")
-def _convolution(node: Node) -> Iterator[Cut]:
+def _convolution(node: Operation) -> Iterator[Cut]:
     image, kernel, result = node.params["dimension_numbers"]
     if node.params["batch_group_count"] == 1:
         yield Cut((image[0], None), (result[0],))
@@ -223,7 +223,7 @@ def _convolution(node: Node) -> Iterator[Cut]:
 
 
 @_rule("gather")
-def _gather(node: Node) -> Iterator[Cut]:
+def _gather(node: Operation) -> Iterator[Cut]:
     (table, _), (result,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
     paired = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -240,7 +240,7 @@ def _gather(node: Node) -> Iterator[Cut]:
 
 
 @_rule("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max")
-def _scatter(node: Node) -> Iterator[Cut]:
+def _scatter(node: Operation) -> Iterator[Cut]:
     (table, _, updates), numbers = node.inputs, node.params["dimension_numbers"]
     paired = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)

@@ -1,7 +1,7 @@
 """Tables for terminals and notebooks."""
 
 import html
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,11 +15,11 @@ def show_hyperparams(hyperparams: Mapping[str, Any]) -> str:
     )
 
 
-def text_table(rows: list[dict[str, str]]) -> list[str]:
+def text_table(columns: Mapping[str, Sequence[str]]) -> list[str]:
     """Lines with the columns aligned to the left, under their names."""
-    cells = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    widths = [max(map(len, [name, *cells])) for name, cells in columns.items()]
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def html_page(above: Iterable[str], table: "pd.DataFrame", below: Iterable[str] = ()) -> str:

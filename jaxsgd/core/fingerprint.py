@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
-from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
+from jaxsgd.core.jaxprs import Graph, Operation, Value, open_jaxpr
 
 _ADDRESS = re.compile(r"(?: at )?0x[0-9a-f]{6,}")
 CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
@@ -101,7 +101,7 @@ def outline(jaxpr: ClosedJaxpr | Jaxpr) -> str:
     return "; ".join([*lines, show(jaxpr.outvars)])
 
 
-def parameters(node: Node, *, differentiated: bool = False) -> Hashable:
+def parameters(node: Operation, *, differentiated: bool = False) -> Hashable:
     """All that decides what a node makes of its operands."""
 
     def token(value: Any) -> Hashable:
@@ -123,7 +123,7 @@ def parameters(node: Node, *, differentiated: bool = False) -> Hashable:
     return *sorted(params), node.name.startswith("random_") and node.is_partitionable
 
 
-def derivative(node: Node) -> Hashable:
+def derivative(node: Operation) -> Hashable:
     """The fingerprint of a node's custom derivative."""
     node.derivative = node.derivative or _derivative(node)
     return node.derivative
@@ -147,7 +147,7 @@ def is_key(array: Any) -> TypeGuard[jax.Array]:
     return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
+def _derivative(node: Operation, outer: tuple[str, ...] = ()) -> Hashable:
     """The fingerprint of a custom rule, and of the rules of the functions that it calls in turn."""
     fixed = node.params["num_consts"]
     free = [
@@ -180,7 +180,7 @@ def _derivative(node: Node, outer: tuple[str, ...] = ()) -> Hashable:
     return fingerprint(graph), *(_derivative(inner, outer) for inner in called)
 
 
-def _source(node: Node) -> str:
+def _source(node: Operation) -> str:
     return next(iter(jaxprs_in_params(node.params))).debug_info.func_src_info
 
 

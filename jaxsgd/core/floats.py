@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd.core.fingerprint import CUSTOM_RULES, derivative, parameters
-from jaxsgd.core.jaxprs import CALLS, Graph, Node, Value, scan_operands, while_operands
+from jaxsgd.core.jaxprs import CALLS, Graph, Operation, Value, scan_operands, while_operands
 
 # What Python's operators on a float turn into when it is a tracer.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -58,7 +58,7 @@ class Formulas(NamedTuple):
     """
 
     floats: dict[Value, str]
-    nodes: list[Node]
+    nodes: list[Operation]
     results: dict[Value, str]
 
     @classmethod
@@ -74,9 +74,9 @@ class Formulas(NamedTuple):
             if node.name in _COMPARISONS:  # The host gives the order as -1, 0 or 1.
                 aval = node.inputs[0].aval
                 rest.append(
-                    Node(node.equation, [order := Value(aval), Value(aval, 0.0)], node.outputs)
+                    Operation(node.equation, [order := Value(aval), Value(aval, 0.0)], node.outputs)
                 )
-                node = Node(node.equation, node.inputs, [order])
+                node = Operation(node.equation, node.inputs, [order])
             names[node.outputs[0]] = f"{node.name}({', '.join(operands)})"
             taken.append(node)
         read = [*(value for node in rest for value in node.inputs), *graph.outputs]
@@ -114,7 +114,7 @@ def compute_the_same(
     )
 
 
-def _is_python_arithmetic(node: Node, names: Mapping[Value, str]) -> bool:
+def _is_python_arithmetic(node: Operation, names: Mapping[Value, str]) -> bool:
     """Python's numbers are the weakly typed ones. Anything that JAX made has a dtype of its own."""
     return (
         node.name in {*_ARITHMETIC, *_COMPARISONS, "integer_pow"}
@@ -125,7 +125,7 @@ def _is_python_arithmetic(node: Node, names: Mapping[Value, str]) -> bool:
     )
 
 
-def _fold(node: Node, operands: Sequence[Any]) -> Any:
+def _fold(node: Operation, operands: Sequence[Any]) -> Any:
     """The result of a node in NumPy, or `None` if it is not one that Python might have done."""
     params, shape = node.params, node.outputs[0].shape if node.outputs else ()
     if math.prod(shape) > _FOLDED_SIZE:
@@ -174,7 +174,7 @@ class _Outline:
             known.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def _apply(self, node: Node, operands: list[Any]) -> list[Any]:
+    def _apply(self, node: Operation, operands: list[Any]) -> list[Any]:
         params = node.params
 
         def enter(jaxpr: Any, *arguments: Any) -> list[Any]:

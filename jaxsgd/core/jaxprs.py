@@ -34,7 +34,7 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Node:
+class Operation:
     """One application of the primitive of `equation`.
 
     Attributes:
@@ -73,7 +73,7 @@ class Graph(NamedTuple):
 
     inputs: list[Value]
     constants: dict[Value, Any]
-    nodes: list[Node]
+    nodes: list[Operation]
     outputs: list[Value]
 
     @classmethod
@@ -91,7 +91,7 @@ class Graph(NamedTuple):
 
         nodes = []
         for equation in jaxpr.eqns:
-            node = Node(equation, list(map(read, equation.invars)), [])
+            node = Operation(equation, list(map(read, equation.invars)), [])
             node.outputs = [Value(var.aval) for var in equation.outvars]
             values.update(zip(equation.outvars, node.outputs, strict=True))
             nodes.append(node)
@@ -108,7 +108,7 @@ class Graph(NamedTuple):
         constants = {value: array for value, array in self.constants.items() if value in live}
         return self._replace(constants=constants, nodes=nodes[::-1])
 
-    def inlined(self, chosen: Callable[[Node], bool] = lambda node: True) -> Self:
+    def inlined(self, chosen: Callable[[Operation], bool] = lambda node: True) -> Self:
         """Replace the chosen calls by their bodies. A call's own derivative is then lost."""
         constants, nodes = dict(self.constants), []
 
@@ -121,7 +121,7 @@ class Graph(NamedTuple):
                     results = splice(body, dict(zip(body.inputs, inputs, strict=True)))
                     renamed.update(zip(node.outputs, results, strict=True))
                 else:
-                    nodes.append(Node(node.equation, inputs, node.outputs))
+                    nodes.append(Operation(node.equation, inputs, node.outputs))
             return [renamed.get(value, value) for value in graph.outputs]
 
         outputs = splice(self, {})

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxsgd.core.cuts import Cut, Part, cuts
-from jaxsgd.core.jaxprs import Graph, Node, Value, scan_operands
+from jaxsgd.core.jaxprs import Graph, Operation, Value, scan_operands
 
 # These are linear in all their operands together, and these in any one.
 _ADDITIVE = {"add", "add_any", "sub", "concatenate", "stack", "pad", "dynamic_update_slice"}
@@ -36,11 +36,11 @@ class Flow:
         self.graph, self.rows = graph, rows
         self.axes = {value: part for value, part in parts.items() if isinstance(part, int)}
         self.shares = {value for value, part in parts.items() if part == "add"}
-        self.cuts: dict[Node, Cut] = {}
-        self.bodies: dict[Node, Flow] = {}
-        self.by_number: set[Node] = set()
+        self.cuts: dict[Operation, Cut] = {}
+        self.bodies: dict[Operation, Flow] = {}
+        self.by_number: set[Operation] = set()
         self.made_by = {value: node for node in graph.nodes for value in node.outputs}
-        self.coupling: Node | None = None
+        self.coupling: Operation | None = None
         self.has_offset = False
         for node in graph.nodes:
             axes = [self.axes.get(value) for value in node.inputs]
@@ -54,13 +54,13 @@ class Flow:
     def part(self, value: Value) -> Part:
         return "add" if value in self.shares else self.axes.get(value)
 
-    def operands(self, node: Node) -> Iterator[tuple[Value, bool]]:
+    def operands(self, node: Operation) -> Iterator[tuple[Value, bool]]:
         """Each input of a node, and whether a chunk of the node needs only its own rows of it."""
         parts = self.cuts[node].inputs if node in self.cuts else [None] * len(node.inputs)
         for value, part in zip(node.inputs, parts, strict=True):
             yield value, value in self.axes and self.axes[value] == part
 
-    def _choose(self, node: Node, axes: Sequence[int | None]) -> Cut | None:
+    def _choose(self, node: Operation, axes: Sequence[int | None]) -> Cut | None:
         """The cut that follows the rows of the most operands."""
 
         def followed(cut: Cut) -> int:
@@ -73,7 +73,7 @@ class Flow:
             return Cut((0,) * len(node.inputs), (0,))
         return max(filter(followed, cuts(node, self.rows)), key=followed, default=None)
 
-    def _picks_own_rows(self, node: Node) -> bool:
+    def _picks_own_rows(self, node: Operation) -> bool:
         if not node.name.startswith(("gather", "scatter")):
             return False
         window, dropped, indexed, paired, _ = node.params["dimension_numbers"]
@@ -108,7 +108,7 @@ class Flow:
                 ) and self._is_row_number(node.inputs[1])
         return False
 
-    def _cut_scan(self, node: Node, axes: Sequence[int | None]) -> Cut | None:
+    def _cut_scan(self, node: Operation, axes: Sequence[int | None]) -> Cut | None:
         """A scan can be cut if every pass of its body keeps the rows apart."""
         body = Graph.of(node.params["jaxpr"]).inlined()
         fixed, first, stepped = scan_operands(node.params, axes)
@@ -132,7 +132,7 @@ class Flow:
         outputs = tuple("same" if part is None else part for part in (*carry, *stacked))
         return Cut((*fixed, *carry, *stepped), outputs)
 
-    def _keeps_rows_apart(self, node: Node) -> bool:
+    def _keeps_rows_apart(self, node: Operation) -> bool:
         if any(value in self.axes and not alone for value, alone in self.operands(node)):
             return False
         summed = [value in self.shares for value in node.inputs]
@@ -153,7 +153,7 @@ class Flow:
         return node.name in _LINEAR and sum(summed) == 1 and not (is_rounded or is_divisor)
 
 
-def coupling(function: Callable[[Any], Any], batch: Any) -> Node | None:
+def coupling(function: Callable[[Any], Any], batch: Any) -> Operation | None:
     """Where `function(batch)` stops being a sum of one term for each row; `None` if it is one."""
     graph = Graph.of(jax.make_jaxpr(lambda batch: function(batch))(batch)).inlined()
     return _Indexed(graph, dict.fromkeys(graph.inputs, 0), graph.inputs[0].shape[0]).coupling

@@ -14,7 +14,7 @@ import numpy as np
 from jaxsgd.core.cache import CACHE, in_modes, modes
 from jaxsgd.core.fingerprint import RuleNeedsItsTrace, fingerprint
 from jaxsgd.core.floats import Formulas, compute_the_same
-from jaxsgd.core.jaxprs import Graph, Node, Value, open_jaxpr
+from jaxsgd.core.jaxprs import Graph, Operation, Value, open_jaxpr
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, float, complex
 _FEW = 4
@@ -209,7 +209,7 @@ def _is_input(leaf: Any) -> bool:
     return isinstance(leaf, _ARRAYS) and not isinstance(leaf, Fixed)
 
 
-def _holds_constants(node: Node) -> bool:
+def _holds_constants(node: Operation) -> bool:
     """Whether a node is a jitted function that closes over arrays, which must become inputs."""
 
     def holds(jaxpr: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsgd.diagnostics import symptoms
 from jaxsgd.diagnostics.report import Report
-from jaxsgd.diagnostics.symptoms import Evidence, Records, Unjudged
+from jaxsgd.diagnostics.symptoms import Curves, Evidence, Unjudged
 from jaxsgd.results.result import Result
 from jaxsgd.training.run import Run
 
@@ -122,7 +122,7 @@ def health(run: Run | Result, config: int | None = None, seed: int | None = None
     if run.stopped_at is not None and (last := int(run.stopped_at)) >= 0:
         history = {name: values[history["step"] <= last] for name, values in history.items()}
     scalars = {name: x.real.astype(float) for name, x in history.items() if x.ndim == 1}
-    records = Records(
+    records = Curves(
         scalars | {"step": history["step"]}, bool(run.diverged), run.settings.batch_size or 1
     )
     findings, unjudged = {}, {}

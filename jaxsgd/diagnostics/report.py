@@ -5,6 +5,8 @@ import html
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from jaxsgd.core.display import text_table
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -29,9 +31,7 @@ class Report(abc.ABC):
         return pd.DataFrame(dict(self._columns()))
 
     def __repr__(self) -> str:
-        columns = [[name, *map(_cell, values)] for name, values in self._columns().items()]
-        aligned = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in columns]
-        lines = ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
+        lines = text_table({name: list(map(_cell, x)) for name, x in self._columns().items()})
         if (hidden := len(lines) - 1 - _MOST_ROWS) > 0:
             lines[-hidden:] = [f"... and {hidden} more rows in to_frame()"]
         return "\n".join([self._summary(), *(lines if len(lines) > 1 else [])])

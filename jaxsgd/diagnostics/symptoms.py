@@ -29,7 +29,7 @@ class Unjudged(str):
 Verdict = Evidence | Unjudged | None
 
 
-class Records:
+class Curves:
     """The scalar records of one run.
 
     Attributes:
@@ -50,7 +50,7 @@ class Records:
         return any(_late(x) < _start(x) - _FLAT * abs(_start(x)) for x in curves)
 
 
-def nan(run: Records) -> Verdict:
+def nan(run: Curves) -> Verdict:
     broken = {name: ~np.isfinite(run.history[name]) for name in ("train_loss", *run.exact)}
     if "grad_norm" in run.history:  # Loss scaling skips a step that overflows, and goes on.
         lost = np.logical_and.accumulate(~np.isfinite(run.history["grad_norm"][::-1]))[::-1]
@@ -64,7 +64,7 @@ def nan(run: Records) -> Verdict:
     return Evidence(text, run.steps[index])
 
 
-def divergence(run: Records) -> Verdict:
+def divergence(run: Curves) -> Verdict:
     """A small rise may be the noise of the first batch, so a doubling dates the onset."""
     late = run.loss[len(run.loss) // 2 :]
     is_rising = len(late) >= _FEW and (late[1:] > late[:-1]).all()
@@ -83,7 +83,7 @@ def divergence(run: Records) -> Verdict:
     return Evidence(text, run.steps[-1])
 
 
-def exploding_gradients(run: Records) -> Verdict:
+def exploding_gradients(run: Curves) -> Verdict:
     """A large norm is no fault while it is not growing and the loss falls: units may be large."""
     if "grad_norm" not in run.history:
         return Unjudged(_NO_NORMS)
@@ -98,7 +98,7 @@ def exploding_gradients(run: Records) -> Verdict:
     return Evidence(text, run.steps[(norms > EXPLODING).argmax()])
 
 
-def vanishing_gradients(run: Records) -> Verdict:
+def vanishing_gradients(run: Curves) -> Verdict:
     """A small norm after the loss has fallen is convergence, unless a leaf never had more."""
     if "grad_norm" not in run.history:
         return Unjudged(_NO_NORMS)
@@ -119,11 +119,11 @@ def vanishing_gradients(run: Records) -> Verdict:
     return Evidence(text, run.steps[0])
 
 
-def _of_curve(check: Callable[[Records], Verdict]) -> Callable[[Records], Verdict]:
+def _of_curve(check: Callable[[Curves], Verdict]) -> Callable[[Curves], Verdict]:
     """Run `check` only on a curve that has a shape."""
 
     @functools.wraps(check)
-    def guarded(run: Records) -> Verdict:
+    def guarded(run: Curves) -> Verdict:
         if run.diverged or nan(run):
             return Unjudged("the run blew up.")
         if len(run.steps) < _FEW:
@@ -134,7 +134,7 @@ def _of_curve(check: Callable[[Records], Verdict]) -> Callable[[Records], Verdic
 
 
 @_of_curve
-def flat_loss(run: Records) -> Verdict:
+def flat_loss(run: Curves) -> Verdict:
     first, curve = run.loss[0], run.loss[1:]
     level, part = curve.mean(), max(1, len(curve) // 4)
     room = _FLAT * abs(level)
@@ -158,7 +158,7 @@ def flat_loss(run: Records) -> Verdict:
 
 
 @_of_curve
-def oscillation(run: Records) -> Verdict:
+def oscillation(run: Curves) -> Verdict:
     """Swings in the second half that rival the run's progress, and are not the batches' noise."""
     verdict: Verdict = None
     for name in run.exact or ["train_loss"]:
@@ -180,7 +180,7 @@ def oscillation(run: Records) -> Verdict:
 
 
 @_of_curve
-def overfitting(run: Records) -> Verdict:
+def overfitting(run: Curves) -> Verdict:
     if not run.exact:
         return Unjudged('no evaluation loss was recorded. Add eval_data={"val": ...}.')
     window = _tenth(run.loss) | 1

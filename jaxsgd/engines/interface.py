@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxsgd.engines.cost import Cost
 
-Kernel = Callable[..., Sequence[Any]]
+TileFunction = Callable[..., Sequence[Any]]
 
 
 class Axes(NamedTuple):
@@ -68,7 +68,7 @@ class Engine(Protocol):
     def pace(self, cost: Cost, tile: Tile) -> float:
         """Guess the seconds that one step of a tile takes."""
 
-    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         """Return `stage` for a whole tile. Equal requests share one compilation."""
 
     def place(self, array: Any, device: jax.Device) -> Any:

@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxsgd.core.memory import free_bytes
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost, count_work
-from jaxsgd.engines.interface import Axes, Kernel, Stage, Tile, even_tile
+from jaxsgd.engines.interface import Axes, Stage, Tile, TileFunction, even_tile
 
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # XLA spreads a small loop over cores badly, so tiles that have a core each keep to it.
@@ -68,7 +68,7 @@ class XlaEngine:
         launches, *rates = _CPU_SPEED if self._on_cpu else _ACCELERATOR_SPEED
         return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
 
-    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         key = self.name, tile[:2], device, self._level, self._follows, *self._options
         if key not in stage.compiled:
             minor = stage.once and count_work(stage.jaxpr.jaxpr).elements < self._negligible
@@ -96,7 +96,7 @@ def fit_in_memory(cost: Cost, configs: int, free: int) -> int:
     return int(_DEVICE_SHARE * free / each)
 
 
-def over_tile(stage: Stage, tile: Tile) -> Kernel:
+def over_tile(stage: Stage, tile: Tile) -> TileFunction:
     """Map a stage over configurations and then seeds, so that one seed gathers each batch once."""
     function: Any = jaxpr_as_fun(stage.jaxpr)
     for field, size in (("config", tile.configs), ("seed", tile.seeds)):
@@ -116,7 +116,9 @@ def _sides(stage: Stage) -> tuple[tuple[Axes, ...], tuple[Axes, ...]]:
     return stage.inputs, stage.outputs
 
 
-def _map(function: Kernel, inputs: list[bool], outputs: list[bool], size: int) -> Kernel:
+def _map(
+    function: TileFunction, inputs: list[bool], outputs: list[bool], size: int
+) -> TileFunction:
     if size > 1:
         in_axes, out_axes = ([0 if has else None for has in side] for side in (inputs, outputs))
         return jax.vmap(function, in_axes=in_axes, out_axes=out_axes, axis_size=size)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 _COARSE_STEPS = 1000  # A difference of fewer rounding steps than this is off by 0.05% or more.
 
 
-class Range(NamedTuple):
+class Bounds(NamedTuple):
     """The values that a numeric argument may take. `contains` is false for NaN."""
 
     description: str
@@ -81,26 +81,26 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-non_negative = Range("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
-positive = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf))
-below_one = Range("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
+non_negative = Bounds("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+positive = Bounds("finite and above 0", lambda x: (x > 0) & (x < math.inf))
+below_one = Bounds("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
 
 # A number is a Python or NumPy scalar, an array or a tracer. No static type covers arithmetic
 # on all of those, hence `Any`.
 NonNegative = Annotated[Any, non_negative]
 Positive = Annotated[Any, positive]
 Decay = Annotated[Any, below_one]
-Average = Annotated[Any, _average]  # A decay that `Record.astype` turns into `Weights`.
-Steps = Annotated[Any, Range("a number of steps, finite and at least 1", _is_length)]
+Average = Annotated[Any, _average]  # A decay that `Parameterized.astype` turns into `Weights`.
+Steps = Annotated[Any, Bounds("a number of steps, finite and at least 1", _is_length)]
 StepsOrZero = Annotated[
     Any,
-    Range(
+    Bounds(
         "a number of steps, not a fraction of the run: 0, or finite and at least 1",
         lambda x: (x == 0) | _is_length(x),
     ),
 ]
-Factor = Annotated[Any, Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))]
-Growth = Annotated[Any, Range("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))]
+Factor = Annotated[Any, Bounds("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))]
+Growth = Annotated[Any, Bounds("finite and at least 1", lambda x: (x >= 1) & (x < math.inf))]
 Flag = Annotated[bool, flag]
 
 
@@ -121,7 +121,7 @@ def as_scalar(name: str, value: Any, dtype: DTypeLike) -> Any:
 
 
 @dataclass_transform(frozen_default=True)
-class Record:
+class Parameterized:
     """Base of frozen dataclasses that are pytrees of their hyperparameters.
 
     Each field is `Annotated` with a function `(name, value) -> value` that checks it on
@@ -150,7 +150,7 @@ class Record:
         """Rounds the numeric fields to `dtype`, so that a Python number and a tracer agree."""
         fields = dict(vars(self))
         for name, check in self._checks.items():
-            if isinstance(check, Range):
+            if isinstance(check, Bounds):
                 fields[name] = as_scalar(name, fields[name], dtype)
             elif check is _average:
                 fields[name] = Weights.of(name, fields[name], dtype)

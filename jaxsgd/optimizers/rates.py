@@ -8,7 +8,7 @@ from jax.tree_util import Partial, keystr
 from jax.typing import DTypeLike
 
 from jaxsgd.core.trees import PyTree
-from jaxsgd.optimizers.hyperparameters import Record, as_pytree, as_scalar, non_negative
+from jaxsgd.optimizers.hyperparameters import Parameterized, as_pytree, as_scalar, non_negative
 
 
 def number_or_schedule(name: str, value: Any) -> Any:
@@ -18,7 +18,7 @@ def number_or_schedule(name: str, value: Any) -> Any:
 
 def _is_schedule(node: Any) -> bool:
     # `callable` would not do: the nodes of an Equinox model are callable too.
-    return isinstance(node, Record | Partial)
+    return isinstance(node, Parameterized | Partial)
 
 
 def _tree_of_rates(name: str, tree: PyTree) -> PyTree:
@@ -27,7 +27,7 @@ def _tree_of_rates(name: str, tree: PyTree) -> PyTree:
     )
 
 
-class per_leaf(Record):
+class per_leaf(Parameterized):
     """A learning rate for each leaf or subtree of the parameters.
 
     Args:

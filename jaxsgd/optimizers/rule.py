@@ -12,7 +12,7 @@ from jax.tree_util import KeyPath, Partial, keystr
 
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import rates, trees
-from jaxsgd.optimizers.hyperparameters import Record, as_scalar
+from jaxsgd.optimizers.hyperparameters import Parameterized, as_scalar
 from jaxsgd.optimizers.rates import LearningRate
 
 LeafStep = Callable[..., tuple[jax.Array, ...]]
@@ -20,7 +20,7 @@ LeafStep = Callable[..., tuple[jax.Array, ...]]
 _SQUARED_MAGNITUDES = ("nu", "sum_of_squares")  # Slots that are real for a complex leaf too.
 
 
-class Rule(Record):
+class Rule(Parameterized):
     """The hyperparameters and the formula of one optimizer.
 
     A subclass names its `State`, a NamedTuple that starts with `count` and `next_rate`, and gives
@@ -114,7 +114,7 @@ def is_built_in(optimizer: Any) -> bool:
     def is_ours(node: Any) -> bool:
         if isinstance(node, Partial):
             return node.func in (_init, _update)
-        return not isinstance(node, Record) or type(node).__module__.startswith("jaxsgd.")
+        return not isinstance(node, Parameterized) or type(node).__module__.startswith("jaxsgd.")
 
     is_plain = type(optimizer) is optax.GradientTransformationExtraArgs
     if not (is_plain and all(isinstance(function, Partial) for function in optimizer)):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    """One optimizer, tuned. Scores are of the reported metric.
+    """One optimizer of a `Comparison`, tuned. Scores are of the reported metric.
 
     Attributes:
         config: Its best configuration; `None` if none finished well on every seed.
@@ -129,7 +129,8 @@ class Comparison:
         return entries[optimizer]
 
     def __repr__(self) -> str:
-        table = [f"  {line}" for line in text_table(self._rows())]
+        rows = self._rows()
+        table = [f"  {x}" for x in text_table({name: [x[name] for x in rows] for name in rows[0]})]
         return "\n".join([*self._heading(), *table, *self._notes()])
 
     def _repr_html_(self) -> str:

@@ -15,7 +15,7 @@ _SCREEN = 0.01  # A configuration is out of contention if it loses a one-sided t
 
 
 class Estimate(NamedTuple):
-    """A mean and its interval."""
+    """A `mean`, with its interval from `low` to `high`."""
 
     mean: float
     low: float

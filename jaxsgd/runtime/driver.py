@@ -13,7 +13,7 @@ import jax
 
 from jaxsgd.core.cache import in_modes, modes
 from jaxsgd.engines.choice import Choice
-from jaxsgd.engines.interface import Kernel, Stage
+from jaxsgd.engines.interface import Stage, TileFunction
 from jaxsgd.runtime import distributed
 from jaxsgd.runtime.observers import Observer
 from jaxsgd.runtime.planner import Plan
@@ -188,7 +188,7 @@ class _Driver:
         past = group_runs.checkpoint(*task.runs()) if task.start >= 0 else None
         return run_task(task, self._plan.groups[task.group], self._plan.seeds, past, worker)
 
-    def _kernel(self, choice: Choice, device: jax.Device, stage: Stage) -> Kernel:
+    def _kernel(self, choice: Choice, device: jax.Device, stage: Stage) -> TileFunction:
         key = stage, choice.engine.name, choice.tile, device
         return self._once(key, lambda: choice.engine.compile(stage, choice.tile, device))
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxsgd.engines.choice import Choice
-from jaxsgd.engines.interface import BY_RUN, Kernel, Stage
+from jaxsgd.engines.interface import BY_RUN, Stage, TileFunction
 from jaxsgd.runtime.groups import BoundProgram, Group
 from jaxsgd.storage.layout import Layout, to_plain
 from jaxsgd.storage.table import Checkpoint
@@ -58,7 +58,7 @@ class Worker(NamedTuple):
     """What the thread that runs a task needs from the driver."""
 
     device: jax.Device
-    kernel: Callable[[Stage], Kernel]
+    kernel: Callable[[Stage], TileFunction]
     place: Callable[[Any], Any]
     is_halted: Callable[[], bool]
     wants_checkpoints: bool

@@ -37,12 +37,12 @@ class StoredGroup(NamedTuple):
     configs: Configs
 
 
-class Index(NamedTuple):
+class StoreIndex(NamedTuple):
     seeds: np.ndarray
     groups: dict[str, StoredGroup]
 
 
-def index_of(run_table: RunTable) -> Index:
+def index_of(run_table: RunTable) -> StoreIndex:
     """Describe a table. A group's key says which space, conditions and static values it is for."""
     groups = {}
     seen: collections.Counter[str] = collections.Counter()
@@ -67,7 +67,7 @@ def index_of(run_table: RunTable) -> Index:
         configs = Configs(places, group_runs.ids, floats, group_runs.pruned)
         key = digest(identity, seen[identity])[:12]
         groups[key] = StoredGroup(about, group_runs.records, configs)
-    return Index(run_table.seeds, groups)
+    return StoreIndex(run_table.seeds, groups)
 
 
 def float_rows(group_runs: GroupRuns) -> np.ndarray:
@@ -76,7 +76,7 @@ def float_rows(group_runs: GroupRuns) -> np.ndarray:
     return np.array(columns, float).reshape(len(columns), len(group_runs.pruned)).T
 
 
-def run_table_of(index: Index) -> RunTable:
+def run_table_of(index: StoreIndex) -> RunTable:
     """An empty table for all that an index lists."""
     groups = []
     for about, records, configs in index.groups.values():
@@ -99,7 +99,7 @@ def run_table_of(index: Index) -> RunTable:
     return RunTable(index.seeds, groups)
 
 
-def write_index(folder: pathlib.Path, index: Index) -> None:
+def write_index(folder: pathlib.Path, index: StoreIndex) -> None:
     name = new_name("index")
     tables = {
         f"{key}/{field}": array
@@ -134,7 +134,7 @@ def read_manifest(folder: pathlib.Path) -> dict[str, Any]:
     return manifest
 
 
-def read_index(folder: pathlib.Path) -> Index:
+def read_index(folder: pathlib.Path) -> StoreIndex:
     manifest = read_manifest(folder)
     with (
         reading(folder / pathlib.Path(manifest["index"]).name, _RESTORE) as file,
@@ -149,7 +149,7 @@ def read_index(folder: pathlib.Path) -> Index:
             )
             for key, about in manifest["groups"].items()
         }
-        return Index(tables["seeds"], groups)
+        return StoreIndex(tables["seeds"], groups)
 
 
 def matches(wanted: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,14 @@ import numpy as np
 
 from jaxsgd.storage.arrays import unpack
 from jaxsgd.storage.files import MANIFEST, StoreError, in_parallel, reading
-from jaxsgd.storage.index import Index, float_rows, matches, read_index, read_manifest, run_table_of
+from jaxsgd.storage.index import (
+    StoreIndex,
+    float_rows,
+    matches,
+    read_index,
+    read_manifest,
+    run_table_of,
+)
 from jaxsgd.storage.settings import settings_from_json
 from jaxsgd.storage.table import GroupRuns, RunTable, compact
 from jaxsgd.training.settings import Settings
@@ -46,7 +53,7 @@ def read_store(folder: pathlib.Path) -> RunTable:
 
 
 def read_runs(
-    folder: pathlib.Path, index: Index, run_table: RunTable
+    folder: pathlib.Path, index: StoreIndex, run_table: RunTable
 ) -> dict[pathlib.Path, CheckpointFile]:
     """Fill in the runs that `run_table` is for. Return the checkpoints that hold no others."""
     checkpoint_files = {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsgd.storage.files import StoreError
-from jaxsgd.storage.index import Configs, Index, StoredGroup, matches
+from jaxsgd.storage.index import Configs, StoredGroup, StoreIndex, matches
 from jaxsgd.storage.skeletons import from_json
 
 _DIGEST = "sha256:"
@@ -18,7 +18,7 @@ def as_digest(text: str) -> str:
     return _DIGEST + text
 
 
-def require_fresh(folder: pathlib.Path, stored: Index, request: Index) -> None:
+def require_fresh(folder: pathlib.Path, stored: StoreIndex, request: StoreIndex) -> None:
     """Refuse a request whose results could not stand beside the stored ones."""
     kinds = {
         frozenset(x.about["fingerprint"]) for i in (stored, request) for x in i.groups.values()
@@ -54,7 +54,7 @@ def require_fresh(folder: pathlib.Path, stored: Index, request: Index) -> None:
             )
 
 
-def stored_ids(stored: Index, request: Index) -> dict[str, np.ndarray]:
+def stored_ids(stored: StoreIndex, request: StoreIndex) -> dict[str, np.ndarray]:
     """The id of each configuration: the one that it has in the store, or else the next free one."""
     ids = {key: np.full(len(group.configs.ids), -1) for key, group in request.groups.items()}
     for key in ids.keys() & stored.groups.keys():
@@ -69,7 +69,7 @@ def stored_ids(stored: Index, request: Index) -> dict[str, np.ndarray]:
     return ids
 
 
-def merge(stored: Index, request: Index) -> Index:
+def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
     """The request's configurations and seeds, followed by the other stored ones."""
     groups = dict(request.groups)
     offset = 1 + max(group.configs.order.max() for group in groups.values())
@@ -92,7 +92,7 @@ def merge(stored: Index, request: Index) -> Index:
         order = np.searchsorted(ranks, configs.order) if stored.groups else configs.order
         groups[key] = StoredGroup(about, records, configs._replace(order=order))
     seeds = np.append(request.seeds, stored.seeds[~np.isin(stored.seeds, request.seeds)])
-    return Index(seeds, groups)
+    return StoreIndex(seeds, groups)
 
 
 def _numbered(configs: Configs) -> np.ndarray:

@@ -16,7 +16,14 @@ from jaxsgd.core.fingerprint import digest
 from jaxsgd.storage import files
 from jaxsgd.storage.arrays import pack
 from jaxsgd.storage.files import StoreError
-from jaxsgd.storage.index import Index, float_rows, index_of, read_index, read_manifest, write_index
+from jaxsgd.storage.index import (
+    StoreIndex,
+    float_rows,
+    index_of,
+    read_index,
+    read_manifest,
+    write_index,
+)
 from jaxsgd.storage.reader import CheckpointFile, read_runs
 from jaxsgd.storage.requests import merge, require_fresh, stored_ids
 from jaxsgd.storage.table import Checkpoint, GroupRuns, RunTable
@@ -74,7 +81,7 @@ class Writer:
         self, folder: pathlib.Path, run_table: RunTable, refusal: StoreError | None
     ) -> None:
         self._folder, self._run_table, self._refusal = folder, run_table, refusal
-        request, self._stored = index_of(run_table), Index(run_table.seeds, {})
+        request, self._stored = index_of(run_table), StoreIndex(run_table.seeds, {})
         self._keys = dict(zip(run_table.groups, request.groups, strict=True))
         if (folder / files.MANIFEST).exists():
             try:
@@ -144,7 +151,7 @@ class Writer:
             self._checkpoint_files[path] = CheckpointFile(group_runs, *checkpoint[:3])
 
 
-def _state(index: Index) -> str:
+def _state(index: StoreIndex) -> str:
     """A digest of all that can change in an index."""
     return digest(
         index.seeds,

@@ -51,7 +51,7 @@ def _suffix(dtype: np.dtype, width: int) -> str:
     return scalar if width == 1 else f"v{width}{scalar}"
 
 
-class Value(NamedTuple):
+class Operand(NamedTuple):
     """A scalar, or a vector of `width` lanes, that is defined `level` loops deep."""
 
     name: str
@@ -67,22 +67,22 @@ class Value(NamedTuple):
         return f"{_type(self.dtype, self.width)} {self.name}"
 
 
-def constant(value: Any, dtype: np.dtype = INDEX) -> Value:
+def constant(value: Any, dtype: np.dtype = INDEX) -> Operand:
     if dtype.kind == "f":
-        return Value("0x" + struct.pack(">d", value).hex(), dtype)
-    return Value(str(int(value)), dtype)
+        return Operand("0x" + struct.pack(">d", value).hex(), dtype)
+    return Operand(str(int(value)), dtype)
 
 
-def ramp(width: int, step: int = 1) -> Value:
+def ramp(width: int, step: int = 1) -> Operand:
     """The indices 0, `step`, 2 `step`, ... as a vector."""
-    return Value(f"<{', '.join(f'i64 {k * step}' for k in range(width))}>", INDEX, width)
+    return Operand(f"<{', '.join(f'i64 {k * step}' for k in range(width))}>", INDEX, width)
 
 
 @dataclass
 class _Scope:
     label: str
     lines: list[str] = field(default_factory=list)
-    known: dict[tuple[str, int], Value] = field(default_factory=dict)
+    known: dict[tuple[str, int], Operand] = field(default_factory=dict)
 
 
 class Assembler:
@@ -100,44 +100,44 @@ class Assembler:
         body = [f"{header} {{", "entry:", *self._scopes[0].lines, "ret void", "}"]
         return "\n".join([*self._declarations.values(), *body, ""])
 
-    def _new(self, text: str, dtype: np.dtype, width: int, level: int, version: int = 0) -> Value:
+    def _new(self, text: str, dtype: np.dtype, width: int, level: int, version: int = 0) -> Operand:
         scope = self._scopes[level]
         value = scope.known.get((text, version))
         if value is None:
-            value = Value(f"%v{next(self._numbers)}", dtype, width, level)
+            value = Operand(f"%v{next(self._numbers)}", dtype, width, level)
             scope.known[text, version] = value
             scope.lines.append(f"{value.name} = {text}")
         # LLVM's integers have no sign, so one instruction can serve a signed and an unsigned value.
         return value if value.dtype == dtype else value._replace(dtype=dtype)
 
-    def _call(self, name: str, dtype: np.dtype, width: int, args: Sequence[Value]) -> Value:
+    def _call(self, name: str, dtype: np.dtype, width: int, args: Sequence[Operand]) -> Operand:
         start = f"{_type(dtype, width)} @{name}"
         self._declarations.setdefault(name, f"declare {start}({', '.join(x.type for x in args)})")
         text = f"call {start}({', '.join(map(str, args))})"
         return self._new(text, dtype, width, max(x.level for x in args))
 
-    def splat(self, x: Value, width: int) -> Value:
+    def splat(self, x: Operand, width: int) -> Operand:
         if x.width == width:
             return x
         if x.name[0] != "%":
-            return Value(f"splat ({x})", x.dtype, width)
+            return Operand(f"splat ({x})", x.dtype, width)
         poison = f"{_type(x.dtype, width)} poison"
         first = self._new(f"insertelement {poison}, {x}, i32 0", x.dtype, width, x.level)
         text = f"shufflevector {first}, {poison}, <{width} x i32> zeroinitializer"
         return self._new(text, x.dtype, width, x.level)
 
-    def unpack(self, x: Value) -> list[Value]:
+    def unpack(self, x: Operand) -> list[Operand]:
         return [
             self._new(f"extractelement {x}, i32 {k}", x.dtype, 1, x.level) for k in range(x.width)
         ]
 
-    def _shuffle(self, x: Value, y: Value, picks: range) -> Value:
+    def _shuffle(self, x: Operand, y: Operand, picks: range) -> Operand:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
         return self._new(
             f"shufflevector {x}, {y}, {mask}", x.dtype, len(picks), max(x.level, y.level)
         )
 
-    def transpose(self, rows: list[Value]) -> list[Value]:
+    def transpose(self, rows: list[Operand]) -> list[Operand]:
         """The columns of a matrix whose sides are powers of two, and that is no wider than tall."""
         height, columns = len(rows), rows[0].width
         while len(rows) > columns:
@@ -151,11 +151,11 @@ class Assembler:
             ]
         return rows
 
-    def _match(self, args: Sequence[Value]) -> tuple[list[Value], int, int]:
+    def _match(self, args: Sequence[Operand]) -> tuple[list[Operand], int, int]:
         width = max(x.width for x in args)
         return [self.splat(x, width) for x in args], width, max(x.level for x in args)
 
-    def apply(self, op: str, *operands: Value) -> Value:
+    def apply(self, op: str, *operands: Operand) -> Operand:
         args, width, level = self._match(operands)
         dtype = args[-1].dtype
         if op == "select":
@@ -166,7 +166,7 @@ class Assembler:
         text = f"{name} {args[0].type} {', '.join(x.name for x in args)}"
         return self._new(text, BOOL if op in COMPARISONS else dtype, width, level)
 
-    def convert(self, x: Value, dtype: np.dtype) -> Value:
+    def convert(self, x: Operand, dtype: np.dtype) -> Operand:
         grows = x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize
         if x.dtype.kind == "f" and dtype.kind != "f":
             types = f"{_suffix(dtype, x.width)}.{_suffix(x.dtype, x.width)}"
@@ -179,13 +179,13 @@ class Assembler:
             return self.cast("sitofp" if signed else "uitofp", x, dtype)
         return self.cast(("sext" if signed else "zext") if grows else "trunc", x, dtype)
 
-    def cast(self, instruction: str, x: Value, dtype: np.dtype) -> Value:
+    def cast(self, instruction: str, x: Operand, dtype: np.dtype) -> Operand:
         result = _type(dtype, x.width)
         if result == x.type:
             return x._replace(dtype=dtype)
         return self._new(f"{instruction} {x} to {result}", dtype, x.width, x.level)
 
-    def call_libm(self, function: str, *operands: Value) -> Value:
+    def call_libm(self, function: str, *operands: Operand) -> Operand:
         args, width, _ = self._match(operands)
         dtype = args[0].dtype
         name = function + "f" * (dtype.itemsize == 4)
@@ -209,17 +209,17 @@ class Assembler:
         ])  # fmt: skip
         return self._call(f"{name}.{width}", dtype, width, args)
 
-    def allocate(self, size: int, slot: int) -> Value:
+    def allocate(self, size: int, slot: int) -> Operand:
         """Memory on the stack. The same size and slot give the same memory."""
         return self._new(f"alloca i8, i64 {size}, align 64", POINTER, 1, 0, slot)
 
-    def advance(self, pointer: Value, offset: Value) -> Value:
+    def advance(self, pointer: Operand, offset: Operand) -> Operand:
         if offset.name == "0":
             return pointer
         width, level = max(pointer.width, offset.width), max(pointer.level, offset.level)
         return self._new(f"getelementptr i8, {pointer}, {offset}", POINTER, width, level)
 
-    def _masked(self, op: str, pointers: Value, dtype: np.dtype) -> tuple[str, str, str]:
+    def _masked(self, op: str, pointers: Operand, dtype: np.dtype) -> tuple[str, str, str]:
         """The intrinsic that goes through a vector of pointers, its operand for them, its mask."""
         width = pointers.width
         name = f"@llvm.masked.{op}.{_suffix(dtype, width)}.v{width}p0"
@@ -231,7 +231,9 @@ class Assembler:
         places = f"{pointers.type} align {dtype.itemsize} {pointers.name}"
         return name, places, f"<{width} x i1> splat (i1 1)"
 
-    def load(self, pointer: Value, dtype: np.dtype, width: int, level: int, version: int) -> Value:
+    def load(
+        self, pointer: Operand, dtype: np.dtype, width: int, level: int, version: int
+    ) -> Operand:
         """Reads memory no further out than `level`. Reads of one `version` of it are shared."""
         if dtype == BOOL:
             byte = self.load(pointer, _BYTE, width, level, version)
@@ -244,7 +246,7 @@ class Assembler:
             text = f"call {kind} {name}({places}, {mask}, {kind} poison)"
         return self._new(text, dtype, width, max(level, pointer.level), version)
 
-    def store(self, x: Value, pointer: Value) -> None:
+    def store(self, x: Operand, pointer: Operand) -> None:
         x = self.convert(x, _BYTE) if x.dtype == BOOL else x
         if pointer.width == 1:
             text = f"store {x}, {pointer}, align {x.dtype.itemsize}"
@@ -255,22 +257,24 @@ class Assembler:
 
     def loop(
         self,
-        first: Sequence[Value],
-        body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
-        enter: Value | None = None,
-    ) -> list[Value]:
+        first: Sequence[Operand],
+        body: Callable[[list[Operand]], tuple[Operand, Sequence[Operand]]],
+        enter: Operand | None = None,
+    ) -> list[Operand]:
         """Repeats `body`, which returns whether to go on and the next values. Returns the last.
 
         The body runs at least once, unless `enter` is false.
         """
         name, outer, level = f"loop{next(self._numbers)}", self._scopes[-1], self.level
         self._scopes.append(inner := _Scope(name))
-        carried = [Value(f"%{name}.{k}", x.dtype, x.width, level + 1) for k, x in enumerate(first)]
+        carried = [
+            Operand(f"%{name}.{k}", x.dtype, x.width, level + 1) for k, x in enumerate(first)
+        ]
         again, results = body(carried)
         results = [self.splat(x, c.width) for x, c in zip(results, carried, strict=True)]
         self._scopes.pop()
 
-        def merges(values: Sequence[Value]) -> list[str]:
+        def merges(values: Sequence[Operand]) -> list[str]:
             return [
                 f"{x.name} = phi {x.type} [{a.name}, %{outer.label}], [{b.name}, %{inner.label}]"
                 for x, a, b in zip(values, first, results, strict=True)

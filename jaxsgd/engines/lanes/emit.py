@@ -6,29 +6,29 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxsgd.engines.lanes import expr as ex
-from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Value, constant, ramp
+from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Operand, constant, ramp
 from jaxsgd.engines.lanes.expr import INDEX, Expr
 from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement
 from jaxsgd.engines.lanes.graph import Map, Node, Reduce, Scatter, Shape
-from jaxsgd.engines.lanes.schedule import Schedule
+from jaxsgd.engines.lanes.schedule import KernelSchedule
 
 _ZERO = constant(0)
-_SCRATCH = Value("%scratch", POINTER)
+_SCRATCH = Operand("%scratch", POINTER)
 
 
 class Position(NamedTuple):
     """The index `base + offset` along an axis, or a vector of `run` indices from there on."""
 
-    base: Value
+    base: Operand
     offset: int = 0
     run: int = 1
 
 
 Point = Sequence[Position]
-Terms = list[tuple[Value, int]]  # The sum of each value times its number of bytes.
+Terms = list[tuple[Operand, int]]  # The sum of each value times its number of bytes.
 
 
-def emit(schedule: Schedule) -> str:
+def emit(schedule: KernelSchedule) -> str:
     """Defines `@run(scratch, arguments, block)`.
 
     `arguments` holds two 64-bit words for each of the schedule's arguments: the address of its
@@ -40,10 +40,10 @@ def emit(schedule: Schedule) -> str:
 
 
 class _Emitter:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: KernelSchedule) -> None:
         self.asm = Assembler()
         self._buffers, self._target = schedule.buffers, schedule.target
-        self._registers: dict[Node, Value] = {}
+        self._registers: dict[Node, Operand] = {}
         # Loads are shared within a statement and hoisted to its start, but no further.
         self._version = self._floor = 0
         self._changing: Node | None = None
@@ -52,11 +52,11 @@ class _Emitter:
             if not node.shape:
                 self._registers[node] = self._load(node, (), (), {})
 
-    def _argument(self, k: int) -> Value:
-        asm, table = self.asm, Value("%table", POINTER)
+    def _argument(self, k: int) -> Operand:
+        asm, table = self.asm, Operand("%table", POINTER)
         start = asm.load(asm.advance(table, constant(16 * k)), POINTER, 1, 0, 0)
         stride = asm.load(asm.advance(table, constant(16 * k + 8)), INDEX, 1, 0, 0)
-        return asm.advance(start, asm.apply("mul", stride, Value("%block", INDEX)))
+        return asm.advance(start, asm.apply("mul", stride, Operand("%block", INDEX)))
 
     def _width(self, node: Node) -> int:
         return self._target.width if node.varying else 1
@@ -73,7 +73,7 @@ class _Emitter:
 
     # Expressions and memory
 
-    def _value(self, e: Expr, point: Point, known: dict[Expr, Value]) -> Value:
+    def _value(self, e: Expr, point: Point, known: dict[Expr, Operand]) -> Operand:
         if e in known:
             return known[e]
         asm = self.asm
@@ -96,7 +96,7 @@ class _Emitter:
         known[e] = value
         return value
 
-    def _pointer(self, base: Value, terms: Terms, offset: int) -> Value:
+    def _pointer(self, base: Operand, terms: Terms, offset: int) -> Operand:
         """Adds the terms of outer loops first, so they hoist, and the constant last."""
         for value, size in sorted(terms, key=lambda term: (term[0].width, term[0].level)):
             if value is not _ZERO:
@@ -104,8 +104,8 @@ class _Emitter:
         return self.asm.advance(base, constant(offset))
 
     def _address(
-        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Value]
-    ) -> tuple[Value, int]:
+        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Operand]
+    ) -> tuple[Operand, int]:
         """Where an element is, as one pointer or a vector of them, and how many lanes it has."""
         buffer, itemsize = self._buffers[node], node.dtype.itemsize
         terms: Terms = []
@@ -129,19 +129,19 @@ class _Emitter:
         return self._pointer(base, terms, offset), max(width, gathered)
 
     def _load(
-        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Value]
-    ) -> Value:
+        self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Operand]
+    ) -> Operand:
         pointer, width = self._address(node, index, point, known)
         level = self.asm.level if node is self._changing else self._floor
         return self.asm.load(pointer, node.dtype, width, level, self._version)
 
     def _store(
         self,
-        value: Value,
+        value: Operand,
         node: Node,
         index: Sequence[Expr],
         point: Point,
-        known: dict[Expr, Value],
+        known: dict[Expr, Operand],
     ) -> None:
         pointer, width = self._address(node, index, point, known)
         self.asm.store(self.asm.splat(value, width), pointer)
@@ -150,11 +150,11 @@ class _Emitter:
 
     def _count(
         self,
-        ranges: Sequence[tuple[Value, Value, int]],
-        body: Callable[[list[Value], list[Value]], Sequence[Value] | None],
-        carried: Sequence[Value] = (),
-        outer: Sequence[Value] = (),
-    ) -> Sequence[Value]:
+        ranges: Sequence[tuple[Operand, Operand, int]],
+        body: Callable[[list[Operand], list[Operand]], Sequence[Operand] | None],
+        carried: Sequence[Operand] = (),
+        outer: Sequence[Operand] = (),
+    ) -> Sequence[Operand]:
         """Calls `body(counters, carried)` in nested loops over non-empty (start, stop, step)."""
         if not ranges:
             return body([*outer], [*carried]) or ()
@@ -162,7 +162,7 @@ class _Emitter:
         if start is _ZERO and stop.name.isdigit() and int(stop.name) <= step:
             return self._count(inner, body, carried, [*outer, _ZERO])
 
-        def one_pass(values: list[Value]) -> tuple[Value, list[Value]]:
+        def one_pass(values: list[Operand]) -> tuple[Operand, list[Operand]]:
             results = self._count(inner, body, values[1:], [*outer, values[0]])
             after = self.asm.apply("add", values[0], constant(step))
             return self.asm.apply("lt", after, stop), [after, *results]
@@ -172,7 +172,7 @@ class _Emitter:
     def _loop(self, loop: Loop) -> None:
         scalars = [carry for carry in loop.carries if not carry.shape]
 
-        def one_pass(values: list[Value]) -> tuple[Value, list[Value]]:
+        def one_pass(values: list[Operand]) -> tuple[Operand, list[Operand]]:
             self._registers.update(zip(scalars, values, strict=True))
             self.statements(loop.body)
             results = [self._registers[carry.next] for carry in scalars]
@@ -183,8 +183,8 @@ class _Emitter:
         self._registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
 
     def _scatter(self, node: Scatter) -> None:
-        def write(counters: list[Value], _: list[Value]) -> None:
-            point, known = [Position(i) for i in counters], dict[Expr, Value]()
+        def write(counters: list[Operand], _: list[Operand]) -> None:
+            point, known = [Position(i) for i in counters], dict[Expr, Operand]()
             self._store(self._value(node.body, point, known), node.target, node.index, point, known)
 
         self._changing = node.target
@@ -195,7 +195,7 @@ class _Emitter:
         """Steps over tiles or chunks. One that would overhang is moved back to end at the edge."""
         steps = (*nest.tile[:-1], nest.tile[-1] * nest.chunk) if nest.shape else ()
 
-        def one_step(counters: list[Value], _: list[Value]) -> None:
+        def one_step(counters: list[Operand], _: list[Operand]) -> None:
             firsts = [counters[nest.order.index(k)] for k in range(len(steps))]
             corner = [
                 self.asm.apply("min", first, constant(size - step)) if size % step else first
@@ -209,7 +209,7 @@ class _Emitter:
 
         self._count([(_ZERO, constant(nest.shape[k]), steps[k]) for k in nest.order], one_step)
 
-    def _tile(self, nest: Nest, corner: list[Value], firsts: list[Value]) -> None:
+    def _tile(self, nest: Nest, corner: list[Operand], firsts: list[Operand]) -> None:
         """Computes a tile in registers, then finishes its points from `firsts` on, one at a time.
 
         The tile waits on the stack in between, so the code that follows is written only once.
@@ -224,10 +224,10 @@ class _Emitter:
             for k, value in enumerate(self._together(nest, node, points)):
                 asm.store(value, asm.advance(waiting[node], constant(k * size)))
 
-        def finish(counters: list[Value], _: list[Value]) -> None:
+        def finish(counters: list[Operand], _: list[Operand]) -> None:
             cell = [counters[nest.order.index(k)] for k in range(len(tile))]
 
-            def fetch(node: Map | Reduce) -> Value:
+            def fetch(node: Map | Reduce) -> Operand:
                 size = self._target.bytes_of(node)
                 terms = [(i, size * math.prod(tile[k + 1 :])) for k, i in enumerate(cell)]
                 pointer = self._pointer(waiting[node], terms, 0)
@@ -241,7 +241,9 @@ class _Emitter:
         ]
         self._count([(done[k], constant(tile[k]), 1) for k in nest.order], finish)
 
-    def _together(self, nest: Nest, node: Map | Reduce, points: Sequence[Point]) -> Sequence[Value]:
+    def _together(
+        self, nest: Nest, node: Map | Reduce, points: Sequence[Point]
+    ) -> Sequence[Operand]:
         """The values of a tiled member at all the points of a tile."""
         places = [[point[k] for k in nest.members[node]] for point in points]
         if isinstance(node, Reduce):
@@ -253,8 +255,8 @@ class _Emitter:
         ]
         return self.asm.transpose(rows)
 
-    def _reduce(self, node: Reduce, points: Sequence[Point]) -> Sequence[Value]:
-        def accumulate(counters: list[Value], totals: list[Value]) -> list[Value]:
+    def _reduce(self, node: Reduce, points: Sequence[Point]) -> Sequence[Operand]:
+        def accumulate(counters: list[Operand], totals: list[Operand]) -> list[Operand]:
             over = [Position(i) for i in counters]
             return [
                 self.asm.apply(node.op, total, self._value(node.body, [*point, *over], {}))
@@ -265,7 +267,7 @@ class _Emitter:
         totals = [self.asm.splat(start, self._width(node))] * len(points)
         return self._count(_ranges(node.extent), accumulate, totals)
 
-    def _point(self, nest: Nest, point: Point, tiled: Callable[[Map | Reduce], Value]) -> None:
+    def _point(self, nest: Nest, point: Point, tiled: Callable[[Map | Reduce], Operand]) -> None:
         """Computes every member, and only then stores, since a store may replace an operand."""
         places = {node: [point[k] for k in at] for node, at in nest.members.items()}
         for node, place in places.items():
@@ -277,5 +279,5 @@ class _Emitter:
                 self._store(values[node], node, ex.axes(node.shape), places[node], {})
 
 
-def _ranges(extent: Shape) -> list[tuple[Value, Value, int]]:
+def _ranges(extent: Shape) -> list[tuple[Operand, Operand, int]]:
     return [(_ZERO, constant(size), 1) for size in extent]

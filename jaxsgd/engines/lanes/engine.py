@@ -9,9 +9,18 @@ import numpy as np
 
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost
-from jaxsgd.engines.interface import BY_RUN, Axes, Engine, Kernel, Stage, Tile, even_tile, grid_pace
+from jaxsgd.engines.interface import (
+    BY_RUN,
+    Axes,
+    Engine,
+    Stage,
+    Tile,
+    TileFunction,
+    even_tile,
+    grid_pace,
+)
 from jaxsgd.engines.lanes import host, kernel, tuning
-from jaxsgd.engines.lanes.normalize import Program, Unsupported, normalize
+from jaxsgd.engines.lanes.normalize import LaneProgram, Unsupported, normalize
 
 
 class LaneEngine:
@@ -69,7 +78,7 @@ class LaneEngine:
         seconds = cost.steps * self.pace(cost, Tile(1, lanes, lanes))
         return min(tuning.TILE_SECONDS / seconds, tuning.TILE_BYTES / (lanes * cost.peak_bytes))
 
-    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> Kernel:
+    def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         try:
             program = translate(stage, tile)
         except Unsupported:
@@ -83,7 +92,7 @@ class LaneEngine:
         return np.asarray(array, order="C")
 
 
-def translate(stage: Stage, tile: Tile) -> Program:
+def translate(stage: Stage, tile: Tile) -> LaneProgram:
     """The lane compiler's program for a stage, or `Unsupported` with the reason."""
     if not host.supported():
         raise Unsupported("this operating system or processor")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import Expr
-from jaxsgd.engines.lanes.graph import Block, Carry, Final, Map, Node, Reduce, Scatter, Shape
+from jaxsgd.engines.lanes.graph import Block, Final, LoopCarry, Map, Node, Reduce, Scatter, Shape
 
 Placement = tuple[int, ...]  # For each axis of a node, the axis of the nest that runs over it.
 
@@ -40,7 +40,7 @@ class Nest:
 class Loop:
     """Runs `body` while the first carry is true. `reads` are the nodes it needs from outside."""
 
-    carries: list[Carry]
+    carries: list[LoopCarry]
     finals: list[Final]
     body: list[Statement]
     reads: list[Node]
@@ -166,7 +166,7 @@ class Fusion:
                     order.fuse(node, load)
 
         skipped = self._skip_copies(order, nodes)
-        carries = [node for node in nodes if isinstance(node, Carry) and node.shape]
+        carries = [node for node in nodes if isinstance(node, LoopCarry) and node.shape]
         late = [self._copy_back(c) for c in carries if not self._update_in_place(order, nodes, c)]
 
         statements = [s for s in order.sorted(self._rank) if s not in skipped]
@@ -211,8 +211,10 @@ class Fusion:
     def _skip_copies(self, order: _Order, nodes: list[Node]) -> set[Statement]:
         """Hands an array over in place of a private copy, once its other readers have finished."""
         skipped: set[Statement] = set()
-        free = {node for node in nodes if isinstance(node, Carry | Final | Scatter) and node.shape}
-        successors = {node.next: node for node in nodes if isinstance(node, Carry)}
+        free = {
+            node for node in nodes if isinstance(node, LoopCarry | Final | Scatter) and node.shape
+        }
+        successors = {node.next: node for node in nodes if isinstance(node, LoopCarry)}
         for copy in nodes:
             if not (isinstance(copy, Map) and copy.private) or copy in self._outputs:
                 continue
@@ -223,7 +225,7 @@ class Fusion:
             if not same or copy.body.args != ex.axes(copy.shape):
                 continue
             origin = self._origin(source)
-            if isinstance(origin, Carry) and successors.get(copy, origin) is not origin:
+            if isinstance(origin, LoopCarry) and successors.get(copy, origin) is not origin:
                 continue  # One carry's next value cannot wait in another's memory.
             if order.overwrite({source}, order.writer[copy]):
                 free.remove(source)
@@ -231,7 +233,7 @@ class Fusion:
                 skipped.add(order.writer[copy])
         return skipped
 
-    def _update_in_place(self, order: _Order, nodes: list[Node], carry: Carry) -> bool:
+    def _update_in_place(self, order: _Order, nodes: list[Node], carry: LoopCarry) -> bool:
         """Has the next value of `carry` written straight over the present one, if that is safe."""
         origin = self._origin(carry.next)
         if origin is carry:
@@ -250,7 +252,7 @@ class Fusion:
             return True
         return False
 
-    def _copy_back(self, carry: Carry) -> Nest:
+    def _copy_back(self, carry: LoopCarry) -> Nest:
         body = ex.load(carry.next, ex.axes(carry.shape))
         copy = Map(carry.shape, carry.dtype, carry.varying, carry.block, body)
         self.shares[copy] = carry

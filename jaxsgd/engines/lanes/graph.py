@@ -35,7 +35,7 @@ class Block:
     """The whole program, or the body of a loop that runs while its first carry is true."""
 
     depth: int
-    carries: list[Carry] = field(default_factory=list, repr=False)
+    carries: list[LoopCarry] = field(default_factory=list, repr=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -103,7 +103,7 @@ class Scatter(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Carry(Node):
+class LoopCarry(Node):
     """A loop's variable: `first` in the first pass, then the `next` of the pass before."""
 
     first: Map
@@ -118,7 +118,7 @@ class Carry(Node):
 class Final(Node):
     """The value of `carry` once its loop has ended."""
 
-    carry: Carry
+    carry: LoopCarry
 
     @property
     def operands(self) -> list[Node]:
@@ -153,7 +153,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Program:
+class LaneProgram:
     """The nodes that the outputs need, each after its operands (a carry's `next` aside)."""
 
     inputs: tuple[Port, ...]
@@ -208,7 +208,7 @@ def _is_free(e: Expr) -> bool:
     return e.op in ("const", "axis") or (e.op == "convert" and e.args[0].op == "axis")
 
 
-class Graph:
+class Builder:
     """Builds a program, one array at a time."""
 
     def __init__(self) -> None:
@@ -342,7 +342,7 @@ class Graph:
         outer, body, floor = self._blocks[-1], Block(len(self._blocks)), self._floor
         for x, flag in zip(first, varying, strict=True):
             start = self._copy(x, flag)
-            body.carries.append(Carry(start.shape, x.dtype, flag, body, start))
+            body.carries.append(LoopCarry(start.shape, x.dtype, flag, body, start))
         self._nodes += body.carries
 
         self._blocks.append(body)
@@ -359,7 +359,7 @@ class Graph:
         self._nodes += finals
         return [_whole(node, x.shape) for node, x in zip(finals, first, strict=True)]
 
-    def finish(self, inputs: Sequence[Port], results: Sequence[Array]) -> Program:
+    def finish(self, inputs: Sequence[Port], results: Sequence[Array]) -> LaneProgram:
         outputs = tuple(Port(x.shape, self._copy(x, x.varying, in_memory=True)) for x in results)
         live: set[Node] = set()
         pending = [port.node for port in outputs]
@@ -368,4 +368,4 @@ class Graph:
                 live.add(node)
                 pending += node.operands
         nodes = tuple(node for node in self._nodes if node in live)
-        return Program(tuple(inputs), outputs, nodes, self._blocks[0])
+        return LaneProgram(tuple(inputs), outputs, nodes, self._blocks[0])

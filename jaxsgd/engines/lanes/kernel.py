@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsgd.engines.lanes import host, tuning
 from jaxsgd.engines.lanes.emit import emit
-from jaxsgd.engines.lanes.graph import Input, Port, Program
+from jaxsgd.engines.lanes.graph import Input, LaneProgram, Port
 from jaxsgd.engines.lanes.schedule import Target, schedule
 
 WIDTHS = (4, 8, 16, 32, 64)
@@ -27,7 +27,7 @@ class Kernel:
         scratch_bytes: the working memory that each calling thread holds.
     """
 
-    def __init__(self, program: Program, width: int) -> None:
+    def __init__(self, program: LaneProgram, width: int) -> None:
         if width not in WIDTHS:
             raise ValueError(f"width is {width}. It needs to be one of {WIDTHS}.")
         plan = schedule(program, Target(width, host.vector_bytes(), host.vector_registers()))

@@ -16,10 +16,10 @@ from jaxsgd.core.jaxprs import CALLS, open_jaxpr, scan_operands, split, while_op
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import threefry
 from jaxsgd.engines.lanes.expr import BOOL, INDEX
-from jaxsgd.engines.lanes.graph import Array, Graph, Program, Unsupported, full
+from jaxsgd.engines.lanes.graph import Array, Builder, LaneProgram, Unsupported, full
 from jaxsgd.engines.lanes.rules import ELEMENTWISE, RULES, Out, put, take
 
-__all__ = ["Program", "Unsupported", "normalize"]
+__all__ = ["LaneProgram", "Unsupported", "normalize"]
 
 Flags = tuple[bool, ...]
 
@@ -40,7 +40,7 @@ CONTROL = {
 }
 
 
-def normalize(closed_jaxpr: ClosedJaxpr, varying: Sequence[bool]) -> Program:
+def normalize(closed_jaxpr: ClosedJaxpr, varying: Sequence[bool]) -> LaneProgram:
     """Translates the jaxpr of one run. `varying[i]` says that input `i` differs between lanes.
 
     Raises:
@@ -134,7 +134,7 @@ class _Variation:
 
 class _Translator:
     def __init__(self) -> None:
-        self.g = Graph()
+        self.g = Builder()
         self._variation = _Variation()
         self._expansions: list[Any] = []  # Kept alive, since `_Variation` knows jaxprs by `id`.
 

@@ -19,7 +19,7 @@ from jax import lax
 from jaxsgd.engines.lanes import elementary, threefry
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import BOOL, INDEX, Expr, select
-from jaxsgd.engines.lanes.graph import Array, Graph, Index, Map, Shape, Unsupported, full
+from jaxsgd.engines.lanes.graph import Array, Builder, Index, Map, Shape, Unsupported, full
 
 Dims = Sequence[int]
 
@@ -29,12 +29,12 @@ class Out(NamedTuple):
     dtype: np.dtype
 
 
-class Rule(NamedTuple):
+class Translation(NamedTuple):
     build: Callable[..., Any]
     parameters: frozenset[str]
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Translation] = {}
 
 
 def rule(*names: str, ignore: Sequence[str] = ()) -> Callable[[Any], Any]:
@@ -46,7 +46,7 @@ def rule(*names: str, ignore: Sequence[str] = ()) -> Callable[[Any], Any]:
         def apply(*args: Any, **parameters: Any) -> Any:
             return build(*args, **{k: v for k, v in parameters.items() if k in declared})
 
-        RULES.update(dict.fromkeys(names, Rule(apply, declared.union(ignore))))
+        RULES.update(dict.fromkeys(names, Translation(apply, declared.union(ignore))))
         return build
 
     return register
@@ -150,7 +150,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _elementwise(function: Callable[..., Expr], g: Graph, out: Out, *operands: Array) -> Array:
+def _elementwise(function: Callable[..., Expr], g: Builder, out: Out, *operands: Array) -> Array:
     return g.elementwise(function, *operands)
 
 
@@ -159,7 +159,7 @@ for _name, _function in ELEMENTWISE.items():
 
 
 @rule("div")
-def _div(g: Graph, out: Out, x: Array, y: Array) -> Array:
+def _div(g: Builder, out: Out, x: Array, y: Array) -> Array:
     if out.dtype.kind != "f":
         ones = ~out.dtype.type(0)
         return g.elementwise(lambda a, b: select(b.eq(0), ones, a / _safe_divisor(a, b)), x, y)
@@ -175,7 +175,7 @@ def _div(g: Graph, out: Out, x: Array, y: Array) -> Array:
 
 
 @rule("logistic")
-def _logistic(g: Graph, out: Out, x: Array) -> Array:
+def _logistic(g: Builder, out: Out, x: Array) -> Array:
     # In steps, so that softplus(x), logistic(x) and logistic(-x) share one exponential.
     small = g.elementwise(lambda a: elementary.exp(-a), g.elementwise(abs, x))
     large = g.elementwise(lambda e: 1 / (1 + e), small)
@@ -183,7 +183,7 @@ def _logistic(g: Graph, out: Out, x: Array) -> Array:
 
 
 @rule("integer_pow")
-def _integer_pow(g: Graph, out: Out, x: Array, *, y: int) -> Array:
+def _integer_pow(g: Builder, out: Out, x: Array, *, y: int) -> Array:
     _require(y >= 0 or out.dtype.kind == "f", "a negative power of an integer")
 
     def power(base: Expr) -> Expr:
@@ -196,7 +196,7 @@ def _integer_pow(g: Graph, out: Out, x: Array, *, y: int) -> Array:
 
 
 @rule("round")
-def _round(g: Graph, out: Out, x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
+def _round(g: Builder, out: Out, x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
     def away_from_zero(a: Expr) -> Expr:
         whole = ex.apply("trunc", a)
         return select(abs(a - whole) >= 0.5, whole + _sign(a), whole)
@@ -206,19 +206,19 @@ def _round(g: Graph, out: Out, x: Array, *, rounding_method: lax.RoundingMethod)
 
 
 @rule("convert_element_type", ignore=["new_dtype", "weak_type"])
-def _convert(g: Graph, out: Out, x: Array) -> Array:
+def _convert(g: Builder, out: Out, x: Array) -> Array:
     return g.elementwise(lambda a: a.astype(out.dtype), x)
 
 
 @rule("bitcast_convert_type", ignore=["new_dtype"])
-def _bitcast(g: Graph, out: Out, x: Array) -> Array:
+def _bitcast(g: Builder, out: Out, x: Array) -> Array:
     _require(x.dtype.itemsize == out.dtype.itemsize, f"{x.dtype} to {out.dtype}, of another size")
     return g.elementwise(lambda a: a.view(out.dtype), x)
 
 
 @rule("reduce_precision")
 def _reduce_precision(
-    g: Graph, out: Out, x: Array, *, exponent_bits: int, mantissa_bits: int
+    g: Builder, out: Out, x: Array, *, exponent_bits: int, mantissa_bits: int
 ) -> Array:
     # `checkpoint` marks the values that it saves with one that keeps every bit.
     info = np.finfo(out.dtype)
@@ -227,7 +227,7 @@ def _reduce_precision(
 
 
 @rule("platform_index")
-def _platform_index(g: Graph, out: Out, *, platforms: Sequence[Sequence[str] | None]) -> Array:
+def _platform_index(g: Builder, out: Out, *, platforms: Sequence[Sequence[str] | None]) -> Array:
     # The default branch is `None`, and comes last.
     fitting = [k for k, names in enumerate(platforms) if names is None or "cpu" in names]
     _require(bool(fitting), "no branch for the CPU")
@@ -237,7 +237,7 @@ def _platform_index(g: Graph, out: Out, *, platforms: Sequence[Sequence[str] | N
 @rule("copy", "stop_gradient", "optimization_barrier", "random_clone")
 @rule("name", ignore=["name"])
 @rule("device_put", ignore=["devices", "srcs", "copy_semantics"])
-def _identity(g: Graph, out: Out, *operands: Array) -> Sequence[Array]:
+def _identity(g: Builder, out: Out, *operands: Array) -> Sequence[Array]:
     return operands
 
 
@@ -263,27 +263,27 @@ def _replace(index: Index, dim: int, value: Expr) -> Index:
 
 
 @rule("iota", ignore=["dtype", "shape"])
-def _iota(g: Graph, out: Out, *, dimension: int) -> Array:
+def _iota(g: Builder, out: Out, *, dimension: int) -> Array:
     return g.map(out.shape, lambda i: i[dimension].astype(out.dtype))
 
 
 @rule("empty", ignore=["dtype", "shape"])
-def _empty(g: Graph, out: Out) -> Array:
+def _empty(g: Builder, out: Out) -> Array:
     return full(out.shape, 0, out.dtype)
 
 
 @rule("broadcast_in_dim", ignore=["shape"])
-def _broadcast_in_dim(g: Graph, out: Out, x: Array, *, broadcast_dimensions: Dims) -> Array:
+def _broadcast_in_dim(g: Builder, out: Out, x: Array, *, broadcast_dimensions: Dims) -> Array:
     return g.map(out.shape, lambda i: x[[i[k] for k in broadcast_dimensions]])
 
 
 @rule("transpose")
-def _transpose(g: Graph, out: Out, x: Array, *, permutation: Dims) -> Array:
+def _transpose(g: Builder, out: Out, x: Array, *, permutation: Dims) -> Array:
     return g.map(out.shape, lambda i: x[_interleave((), permutation, i)])
 
 
 @rule("reshape", ignore=["new_sizes"])
-def _reshape(g: Graph, out: Out, x: Array, *, dimensions: Dims | None = None) -> Array:
+def _reshape(g: Builder, out: Out, x: Array, *, dimensions: Dims | None = None) -> Array:
     if 0 in out.shape:
         return full(out.shape, 0, out.dtype)
     if dimensions is not None:
@@ -309,12 +309,12 @@ def _reshape(g: Graph, out: Out, x: Array, *, dimensions: Dims | None = None) ->
 
 
 @rule("squeeze", ignore=["dimensions"])
-def _squeeze(g: Graph, out: Out, x: Array) -> Array:
+def _squeeze(g: Builder, out: Out, x: Array) -> Array:
     return _reshape(g, out, x)
 
 
 @rule("rev")
-def _rev(g: Graph, out: Out, x: Array, *, dimensions: Dims) -> Array:
+def _rev(g: Builder, out: Out, x: Array, *, dimensions: Dims) -> Array:
     last = [size - 1 for size in x.shape]
     return g.map(
         x.shape, lambda i: x[[last[k] - j if k in dimensions else j for k, j in enumerate(i)]]
@@ -322,7 +322,7 @@ def _rev(g: Graph, out: Out, x: Array, *, dimensions: Dims) -> Array:
 
 
 @rule("tile", ignore=["reps"])
-def _tile(g: Graph, out: Out, x: Array) -> Array:
+def _tile(g: Builder, out: Out, x: Array) -> Array:
     return g.map(out.shape, lambda i: x[[j % max(n, 1) for j, n in zip(i, x.shape, strict=True)]])
 
 
@@ -332,12 +332,12 @@ def _offset(index: Index, starts: Sequence[Any], strides: Dims | None = None) ->
 
 
 @rule("slice", ignore=["limit_indices"])
-def _slice(g: Graph, out: Out, x: Array, *, start_indices: Dims, strides: Dims | None) -> Array:
+def _slice(g: Builder, out: Out, x: Array, *, start_indices: Dims, strides: Dims | None) -> Array:
     return g.map(out.shape, lambda i: x[_offset(i, start_indices, strides)])
 
 
 @rule("split")
-def _split(g: Graph, out: Out, x: Array, *, sizes: Dims, axis: int) -> list[Array]:
+def _split(g: Builder, out: Out, x: Array, *, sizes: Dims, axis: int) -> list[Array]:
     def piece(k: int) -> Array:
         shape = (*x.shape[:axis], sizes[k], *x.shape[axis + 1 :])
         return g.map(shape, lambda i: x[_replace(i, axis, i[axis] + sum(sizes[:k]))])
@@ -345,25 +345,25 @@ def _split(g: Graph, out: Out, x: Array, *, sizes: Dims, axis: int) -> list[Arra
     return [piece(k) for k in range(len(sizes))]
 
 
-def take(g: Graph, x: Array, axis: int, position: Expr) -> Array:
+def take(g: Builder, x: Array, axis: int, position: Expr) -> Array:
     return g.map(_without(x.shape, [axis]), lambda i: x[_interleave(i, [axis], [position])])
 
 
-def put(g: Graph, x: Array, axis: int, position: Expr, part: Array) -> Array:
+def put(g: Builder, x: Array, axis: int, position: Expr, part: Array) -> Array:
     return g.scatter(x, part.shape, lambda i, _: (_interleave(i, [axis], [position]), part[i]))
 
 
-def _paste(g: Graph, x: Array, part: Array, starts: Sequence[Any], strides: Dims = ()) -> Array:
+def _paste(g: Builder, x: Array, part: Array, starts: Sequence[Any], strides: Dims = ()) -> Array:
     return g.scatter(x, part.shape, lambda i, _: (_offset(i, starts, strides), part[i]))
 
 
 @rule("unstack")
-def _unstack(g: Graph, out: Out, x: Array, *, axis: int) -> list[Array]:
+def _unstack(g: Builder, out: Out, x: Array, *, axis: int) -> list[Array]:
     return [take(g, x, axis, ex.const(k)) for k in range(x.shape[axis])]
 
 
 @rule("stack")
-def _stack(g: Graph, out: Out, *parts: Array, axis: int) -> Array:
+def _stack(g: Builder, out: Out, *parts: Array, axis: int) -> Array:
     result = _empty(g, out)
     for k, part in enumerate(parts):
         result = put(g, result, axis, ex.const(k), part)
@@ -371,7 +371,7 @@ def _stack(g: Graph, out: Out, *parts: Array, axis: int) -> Array:
 
 
 @rule("concatenate")
-def _concatenate(g: Graph, out: Out, *parts: Array, dimension: int) -> Array:
+def _concatenate(g: Builder, out: Out, *parts: Array, dimension: int) -> Array:
     result, starts = _empty(g, out), [0] * len(out.shape)
     for part in parts:
         result = _paste(g, result, part, starts)
@@ -380,7 +380,7 @@ def _concatenate(g: Graph, out: Out, *parts: Array, dimension: int) -> Array:
 
 
 @rule("pad")
-def _pad(g: Graph, out: Out, x: Array, value: Array, *, padding_config: Sequence[Dims]) -> Array:
+def _pad(g: Builder, out: Out, x: Array, value: Array, *, padding_config: Sequence[Dims]) -> Array:
     skips, counts, starts, strides = [], [], [], []
     for size, (low, high, interior) in zip(x.shape, padding_config, strict=True):
         # Negative padding cuts elements off.
@@ -396,7 +396,7 @@ def _pad(g: Graph, out: Out, x: Array, value: Array, *, padding_config: Sequence
 # Reductions
 
 
-def _reduce(op: str, g: Graph, out: Out, x: Array, *, axes: Dims) -> Array:
+def _reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
     node = x.element.param
     if isinstance(node, Map) and node.body.op == "mul" and node.body.args == node.loads * 2:
         x = Array(x.shape, ex.substitute(node.body, x.element.args))  # A norm stores no squares.
@@ -404,7 +404,7 @@ def _reduce(op: str, g: Graph, out: Out, x: Array, *, axes: Dims) -> Array:
     return g.reduce(op, _without(x.shape, axes), extent, lambda i, r: x[_interleave(i, axes, r)])
 
 
-def _arg_reduce(op: str, g: Graph, out: Out, x: Array, *, axes: Dims) -> Array:
+def _arg_reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
     best, size = _reduce(op, g, out, x, axes=axes), x.shape[axes[0]]
 
     def position(i: Index, r: Index) -> Expr:
@@ -414,7 +414,7 @@ def _arg_reduce(op: str, g: Graph, out: Out, x: Array, *, axes: Dims) -> Array:
     return g.reduce("min", out.shape, (size,), position)
 
 
-def _cumulative(op: str, g: Graph, out: Out, x: Array, *, axis: int, reverse: bool) -> Array:
+def _cumulative(op: str, g: Builder, out: Out, x: Array, *, axis: int, reverse: bool) -> Array:
     def write(i: Index, read: Callable[[Index], Expr]) -> tuple[Index, Expr]:
         steps = [i[axis], i[axis] + 1]
         before, here = (_replace(i, axis, last - j if reverse else j) for j in steps)
@@ -433,7 +433,7 @@ for _op in ("max", "min"):
     rule(f"arg{_op}", ignore=["index_dtype"])(functools.partial(_arg_reduce, _op))
 
 
-def _factor(g: Graph, x: Array, dtype: np.dtype) -> Array:
+def _factor(g: Builder, x: Array, dtype: np.dtype) -> Array:
     """`x` ready to be read many times, with no conversion or index division left to do."""
     x = g.elementwise(lambda a: a.astype(dtype), x)
     terms = [term for load in x.element.loads for i in load.args for term, _ in ex.linear(i)[0]]
@@ -442,7 +442,7 @@ def _factor(g: Graph, x: Array, dtype: np.dtype) -> Array:
 
 @rule("dot_general", ignore=["preferred_element_type"])
 def _dot_general(
-    g: Graph, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
+    g: Builder, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
 ) -> Array:
     algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     _require(not algorithm, f"precision={precision}")
@@ -463,7 +463,7 @@ def _dot_general(
 # Indexing by values. Every start is clamped, whatever the program promises.
 
 
-def _clamp(g: Graph, start: Array, last: int) -> tuple[Array, Array]:
+def _clamp(g: Builder, start: Array, last: int) -> tuple[Array, Array]:
     """`start` as an index from 0 to `last`, and whether it was there already."""
     last = min(last, np.iinfo(start.dtype).max)
     if last <= 0:
@@ -473,22 +473,22 @@ def _clamp(g: Graph, start: Array, last: int) -> tuple[Array, Array]:
     return clamped, g.elementwise(lambda s: (s >= 0) & (s <= max(last, 0)), start)
 
 
-def _corner(g: Graph, starts: Sequence[Array], shape: Shape, window: Shape) -> list[Expr]:
+def _corner(g: Builder, starts: Sequence[Array], shape: Shape, window: Shape) -> list[Expr]:
     return [_clamp(g, s, n - w)[0].element for s, n, w in zip(starts, shape, window, strict=True)]
 
 
 @rule("dynamic_slice", ignore=["slice_sizes"])
-def _dynamic_slice(g: Graph, out: Out, x: Array, *starts: Array) -> Array:
+def _dynamic_slice(g: Builder, out: Out, x: Array, *starts: Array) -> Array:
     return g.map(out.shape, lambda i: x[_offset(i, _corner(g, starts, x.shape, out.shape))])
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update_slice(g: Graph, out: Out, x: Array, part: Array, *starts: Array) -> Array:
+def _dynamic_update_slice(g: Builder, out: Out, x: Array, part: Array, *starts: Array) -> Array:
     return _paste(g, x, part, _corner(g, starts, x.shape, part.shape))
 
 
 def _windows(
-    g: Graph, shape: Shape, indices: Array, slices: Shape, dims: Sequence[Dims]
+    g: Builder, shape: Shape, indices: Array, slices: Shape, dims: Sequence[Dims]
 ) -> Callable[[Index], tuple[Index, Expr]]:
     """Maps an element of the `slices` to its index in `shape` and whether its window is in range.
 
@@ -522,7 +522,7 @@ _HINTS = ["indices_are_sorted", "unique_indices"]
 
 @rule("gather", ignore=["slice_sizes", *_HINTS])
 def _gather(
-    g: Graph, out: Out, x: Array, at: Array, *, dimension_numbers: Any, mode: Any, fill_value: Any
+    g: Builder, out: Out, x: Array, at: Array, *, dimension_numbers: Any, mode: Any, fill_value: Any
 ) -> Array:
     _require(mode in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS), f"mode={mode}")
     fills = mode == _Mode.FILL_OR_DROP
@@ -538,7 +538,7 @@ def _gather(
 
 def _scatter(
     op: str | None,
-    g: Graph,
+    g: Builder,
     out: Out,
     x: Array,
     at: Array,
@@ -580,28 +580,28 @@ def _encrypt(keys: Array, index: Index, shape: Shape) -> tuple[Expr, Expr]:
 
 
 @rule("random_seed", ignore=["impl"])
-def _random_seed(g: Graph, out: Out, seeds: Array) -> Array:
+def _random_seed(g: Builder, out: Out, seeds: Array) -> Array:
     word = np.uint64 if seeds.dtype.itemsize == 8 else np.uint32
     return g.elementwise(lambda seed: seed.astype(word).astype(out.dtype), seeds)
 
 
 @rule("random_wrap", ignore=["impl"])
-def _random_wrap(g: Graph, out: Out, data: Array) -> Array:
+def _random_wrap(g: Builder, out: Out, data: Array) -> Array:
     return g.elementwise(threefry.join, *_unstack(g, out, data, axis=len(out.shape)))
 
 
 @rule("random_unwrap")
-def _random_unwrap(g: Graph, out: Out, keys: Array) -> Array:
+def _random_unwrap(g: Builder, out: Out, keys: Array) -> Array:
     return g.map(out.shape, lambda i: select(i[-1].eq(0), *threefry.halves(keys.element)))
 
 
 @rule("random_split")
-def _random_split(g: Graph, out: Out, keys: Array, *, shape: Shape) -> Array:
+def _random_split(g: Builder, out: Out, keys: Array, *, shape: Shape) -> Array:
     return g.map(out.shape, lambda i: threefry.join(*_encrypt(keys, i, shape)))
 
 
 @rule("random_fold_in")
-def _random_fold_in(g: Graph, out: Out, keys: Array, data: Array) -> Array:
+def _random_fold_in(g: Builder, out: Out, keys: Array, data: Array) -> Array:
     def fold(key: Expr, word: Expr) -> Expr:
         counter = threefry.halves(word.astype(np.uint32))
         return threefry.join(*threefry.threefry(threefry.halves(key), counter))
@@ -610,7 +610,7 @@ def _random_fold_in(g: Graph, out: Out, keys: Array, data: Array) -> Array:
 
 
 @rule("random_bits", ignore=["bit_width"])
-def _random_bits(g: Graph, out: Out, keys: Array, *, shape: Shape, num_streams: int = 1) -> Array:
+def _random_bits(g: Builder, out: Out, keys: Array, *, shape: Shape, num_streams: int = 1) -> Array:
     _require(num_streams == 1, f"num_streams={num_streams}")
 
     def element(i: Index) -> Expr:
@@ -621,7 +621,7 @@ def _random_bits(g: Graph, out: Out, keys: Array, *, shape: Shape, num_streams: 
 
 
 @rule("threefry2x32")
-def _threefry2x32(g: Graph, out: Out, *words: Array) -> list[Array]:
+def _threefry2x32(g: Builder, out: Out, *words: Array) -> list[Array]:
     both = g.elementwise(lambda *w: threefry.join(*threefry.threefry(w[:2], w[2:])), *words)
     high = g.elementwise(lambda word: threefry.halves(word)[0], both)
     return [high, _convert(g, out, both)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.fusion import Fusion, Loop, Nest, Statement, reads
-from jaxsgd.engines.lanes.graph import Input, Node, Program, Reduce, Shape
+from jaxsgd.engines.lanes.graph import Input, LaneProgram, Node, Reduce, Shape
 
 
 class Target(NamedTuple):
@@ -39,7 +39,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class KernelSchedule:
     """`arguments` are the nodes that live in the caller's memory: inputs, constants, outputs."""
 
     target: Target
@@ -49,7 +49,7 @@ class Schedule:
     scratch_bytes: int
 
 
-def schedule(program: Program, target: Target) -> Schedule:
+def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
     outputs = [port.node for port in program.outputs]
     fusion = Fusion(program.nodes, outputs)
     statements = fusion.arrange(program.block)
@@ -80,7 +80,7 @@ def schedule(program: Program, target: Target) -> Schedule:
     buffers = {node: _buffer(node, order, target) for node, order in layouts.items()}
     buffers |= {x: _buffer(x, range(len(x.shape)), target, k) for k, x in enumerate(arguments)}
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
-    return Schedule(target, statements, arguments, buffers, _allocate(statements, buffers))
+    return KernelSchedule(target, statements, arguments, buffers, _allocate(statements, buffers))
 
 
 def _tile_gathers(nest: Nest, target: Target) -> None:
