@@ -1,0 +1,19 @@
+"""How each primitive is translated. Importing a topic's module enters its rules in the table."""
+
+from jaxsgd.engines.lanes.rules import elementwise, indexing, layout, random, reductions
+from jaxsgd.engines.lanes.rules.elementwise import ELEMENTWISE
+from jaxsgd.engines.lanes.rules.layout import put, take
+from jaxsgd.engines.lanes.rules.table import RULES, Out
+
+__all__ = [
+    "ELEMENTWISE",
+    "RULES",
+    "Out",
+    "elementwise",
+    "indexing",
+    "layout",
+    "put",
+    "random",
+    "reductions",
+    "take",
+]

@@ -1,0 +1,82 @@
+"""Rules for sums, extremes, running totals and matrix products."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes.expr import BOOL, Expr, select
+from jaxsgd.engines.lanes.graph import Array, Builder, Index, Map
+from jaxsgd.engines.lanes.rules.layout import (
+    interleave,
+    replace,
+    without,
+)
+from jaxsgd.engines.lanes.rules.table import Dims, Out, require, rule
+
+
+def _reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
+    node = x.element.param
+    if isinstance(node, Map) and node.body.op == "mul" and node.body.args == node.loads * 2:
+        x = Array(x.shape, ex.substitute(node.body, x.element.args))  # A norm stores no squares.
+    extent = tuple(x.shape[k] for k in axes)
+    return g.reduce(op, without(x.shape, axes), extent, lambda i, r: x[interleave(i, axes, r)])
+
+
+def _arg_reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
+    best, size = _reduce(op, g, out, x, axes=axes), x.shape[axes[0]]
+
+    def position(i: Index, r: Index) -> Expr:
+        value = x[interleave(i, axes, r)]
+        return select(value.eq(best[i]) | value.ne(value), r[0].astype(out.dtype), size - 1)
+
+    return g.reduce("min", out.shape, (size,), position)
+
+
+def _cumulative(op: str, g: Builder, out: Out, x: Array, *, axis: int, reverse: bool) -> Array:
+    def write(i: Index, read: Callable[[Index], Expr]) -> tuple[Index, Expr]:
+        steps = [i[axis], i[axis] + 1]
+        before, here = (replace(i, axis, last - j if reverse else j) for j in steps)
+        return here, ex.apply(op, read(before), read(here))
+
+    last = x.shape[axis] - 1
+    return g.scatter(x, (*x.shape[:axis], last, *x.shape[axis + 1 :]), write)
+
+
+for _name, _op in {"sum": "add", "prod": "mul", "max": "max", "min": "min"}.items():
+    rule(f"reduce_{_name}")(functools.partial(_reduce, _op))
+    rule(f"cum{_name}")(functools.partial(_cumulative, _op))
+for _op in ("and", "or", "xor"):
+    rule(f"reduce_{_op}")(functools.partial(_reduce, _op))
+for _op in ("max", "min"):
+    rule(f"arg{_op}", ignore=["index_dtype"])(functools.partial(_arg_reduce, _op))
+
+
+def _factor(g: Builder, x: Array, dtype: np.dtype) -> Array:
+    """`x` ready to be read many times, with no conversion or index division left to do."""
+    x = g.elementwise(lambda a: a.astype(dtype), x)
+    terms = [term for load in x.element.loads for i in load.args for term, _ in ex.linear(i)[0]]
+    return g.store(x) if any(term.axes and term.op != "axis" for term in terms) else x
+
+
+@rule("dot_general", ignore=["preferred_element_type"])
+def _dot_general(
+    g: Builder, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
+) -> Array:
+    algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    require(not algorithm, f"precision={precision}")
+    widens = all(np.can_cast(a.dtype, out.dtype) for a in (x, y))
+    require(widens and out.dtype != BOOL, f"{x.dtype} and {y.dtype} to {out.dtype}")
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    x, y = _factor(g, x, out.dtype), _factor(g, y, out.dtype)
+    first_x, first_y = len(x_batch), len(x.shape) - len(x_summed)
+
+    def term(i: Index, r: Index) -> Expr:
+        shared = (*i[:first_x], *r)
+        left = x[interleave(i[first_x:first_y], (*x_batch, *x_summed), shared)]
+        return left * y[interleave(i[first_y:], (*y_batch, *y_summed), shared)]
+
+    return g.reduce("add", out.shape, tuple(x.shape[k] for k in x_summed), term)
