@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import tuning
-from jaxsgd.engines.lanes.fusion import Fusion, Loop, Nest, Statement, reads
+from jaxsgd.engines.lanes.allocation import Buffer, allocate, events
+from jaxsgd.engines.lanes.fusion import Fusion, Nest, Statement, reads
 from jaxsgd.engines.lanes.graph import Input, LaneProgram, Node, Reduce, Shape
 
 
@@ -26,16 +27,6 @@ class Target(NamedTuple):
 
     def registers_of(self, node: Node) -> int:
         return -(-self.bytes_of(node) // self.vector_bytes)
-
-
-@dataclass(eq=False)
-class Buffer:
-    """Memory for an array, in bytes, at `offset` in one of the arguments or else in the scratch."""
-
-    strides: tuple[int, ...]
-    size: int
-    argument: int | None = None
-    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,7 +52,7 @@ def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
 
     # An array is laid out in the order that its busiest writer visits it.
     layouts: dict[Node, Sequence[int]] = {}
-    nests = [s for s, _ in _events(statements) if isinstance(s, Nest)]
+    nests = [s for s, _ in events(statements) if isinstance(s, Nest)]
     for nest in sorted(nests, key=lambda nest: next(iter(nest.members)).block.depth):
         nest.order, nest.tile = tuple(range(len(nest.shape))), (1,) * len(nest.shape)
         if any(isinstance(node, Reduce) for node in nest.members):
@@ -80,7 +71,7 @@ def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
     buffers = {node: _buffer(node, order, target) for node, order in layouts.items()}
     buffers |= {x: _buffer(x, range(len(x.shape)), target, k) for k, x in enumerate(arguments)}
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
-    return KernelSchedule(target, statements, arguments, buffers, _allocate(statements, buffers))
+    return KernelSchedule(target, statements, arguments, buffers, allocate(statements, buffers))
 
 
 def _tile_gathers(nest: Nest, target: Target) -> None:
@@ -170,33 +161,3 @@ def _buffer(
         strides[k] = size
         size *= node.shape[k]
     return Buffer(tuple(strides), size, argument)
-
-
-def _events(statements: list[Statement]) -> Iterator[tuple[Statement, list[Node]]]:
-    """Each statement with the nodes that it touches. A loop appears at both of its ends."""
-    for s in statements:
-        if isinstance(s, Loop):
-            yield s, s.reads
-            yield from _events(s.body)
-            yield s, s.reads
-        else:
-            yield s, [*reads(s), *(s.stored if isinstance(s, Nest) else ())]
-
-
-def _allocate(statements: list[Statement], buffers: dict[Node, Buffer]) -> int:
-    """Gives each buffer the lowest offset that is free throughout its life. Returns the total."""
-    lives: dict[Buffer, list[int]] = {}
-    for time, (_, nodes) in enumerate(_events(statements)):
-        for buffer in (buffers[node] for node in nodes if node.shape):
-            if buffer.argument is None:
-                lives.setdefault(buffer, [time, time])[1] = time
-    placed: list[Buffer] = []
-    for buffer in sorted(lives, key=lambda buffer: -buffer.size):
-        birth, death = lives[buffer]
-        rivals = [b for b in placed if lives[b][0] <= death and birth <= lives[b][1]]
-        for rival in sorted(rivals, key=lambda b: b.offset):
-            if buffer.offset + buffer.size > rival.offset:
-                end = -(-(rival.offset + rival.size) // tuning.ALIGNMENT) * tuning.ALIGNMENT
-                buffer.offset = max(buffer.offset, end)
-        placed.append(buffer)
-    return max((buffer.offset + buffer.size for buffer in placed), default=0)
