@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 Item = TypeVar("Item")
 
@@ -127,14 +127,56 @@ class Graph(NamedTuple):
         outputs = splice(self, {})
         return self._replace(constants=constants, nodes=nodes, outputs=outputs).pruned()
 
-    def run(self, arrays: Sequence[Any], constants: Mapping[Value, Any] | None = None) -> list[Any]:
+    def run(
+        self,
+        arrays: Sequence[Any],
+        constants: Mapping[Value, Any] | None = None,
+        apply: Callable[..., Sequence[Any]] = Operation.bind,
+    ) -> list[Any]:
         """Apply the graph to `arrays`, with its own constants unless others are given."""
         known = dict(self.constants if constants is None else constants)
         known.update(zip(self.inputs, arrays, strict=True))
         for node in self.nodes:
             operands = (known.get(value, value.literal) for value in node.inputs)
-            known.update(zip(node.outputs, node.bind(*operands), strict=True))
+            known.update(zip(node.outputs, apply(node, *operands), strict=True))
         return [known.get(value, value.literal) for value in self.outputs]
+
+
+def contains(jaxpr: ClosedJaxpr | Jaxpr, names: Collection[str]) -> bool:
+    """Whether a jaxpr applies one of these primitives, at any depth."""
+    return any(
+        x.primitive.name in names or any(contains(y, names) for y in jaxprs_in_params(x.params))
+        for x in open_jaxpr(jaxpr).eqns
+    )
+
+
+def rewritten(jaxpr: ClosedJaxpr, rules: Mapping[str, Callable[..., Any]]) -> ClosedJaxpr:
+    """Replace primitives of one result, also inside loops and calls.
+
+    A rule is given the result's type, the operands and the parameters. It closes over no array,
+    and returns `None` to keep the primitive.
+    """
+
+    def inner(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(inner, value))
+        if isinstance(value, ClosedJaxpr):
+            return rewritten(value, rules)
+        return rewritten(ClosedJaxpr(value, ()), rules).jaxpr if isinstance(value, Jaxpr) else value
+
+    def apply(operation: Operation, *operands: Any) -> Sequence[Any]:
+        if rule := rules.get(operation.name):
+            with operation.equation.ctx.manager:
+                arrays = map(jax.numpy.asarray, operands)
+                result = rule(operation.outputs[0].aval, *arrays, **operation.params)
+            if result is not None:
+                return [result]
+        return operation.bind(*operands, **{n: inner(x) for n, x in operation.params.items()})
+
+    if not contains(jaxpr, rules):
+        return jaxpr
+    graph = Graph.of(jaxpr)
+    return jax.make_jaxpr(lambda *arrays: graph.run(arrays, apply=apply))(*jaxpr.in_avals)
 
 
 def open_jaxpr(jaxpr: ClosedJaxpr | Jaxpr) -> Jaxpr:

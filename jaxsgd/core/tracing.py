@@ -22,6 +22,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxsgd.core.cache import CACHE
+from jaxsgd.core.convolutions import for_cpu
 from jaxsgd.core.jaxprs import Value
 from jaxsgd.core.traces import Fixed, FloatHandle, Handle, Signature, Trace, trace_call
 
@@ -319,4 +320,5 @@ def _jit(signature: Signature, scope: Scope) -> tuple[Callable[..., Any], Any]:
 
     avals = list(map(jax.typeof, scope.arguments()))
     closed, shapes = jax.make_jaxpr(program, return_shape=True)(avals, signature.avals)
+    closed = for_cpu(closed) if jax.default_backend() == "cpu" else closed
     return jax.jit(jaxpr_as_fun(closed)), jax.tree.structure(shapes)

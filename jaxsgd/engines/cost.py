@@ -3,11 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxsgd.core.jaxprs import nbytes
 
+CHUNKS = 1, 2, 4, 8, 16
 _OPERATIONS = {"random_bits": 100}  # For each element, where it is far more than one.
+_VIEWS = {"broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose"}
 
 
 class Work(NamedTuple):
@@ -15,6 +18,8 @@ class Work(NamedTuple):
 
     Attributes:
         is_open: Whether a loop of unknown length or a call to the host may take any time at all.
+        vectors: The products and the other elements again, counted in vectors that hold each of
+            `CHUNKS` elements of a last axis.
     """
 
     products: float = 0.0
@@ -22,6 +27,7 @@ class Work(NamedTuple):
     largest: int = 0
     convolves: bool = False
     is_open: bool = False
+    vectors: np.ndarray = np.zeros((2, len(CHUNKS)))
 
     def seconds(self, products_per_second: float, elements_per_second: float) -> float:
         return self.products / products_per_second + self.elements / elements_per_second
@@ -38,6 +44,8 @@ class Cost(NamedTuple):
         peak_bytes: The most that a run holds at any time in a segment.
         batch_bytes: One batch, which the configurations of a seed share.
         feed_bytes: The row numbers of one segment, which they share too.
+        rows: Those of a batch, if its gradient can be taken a few rows at a time in one pass.
+        state_bytes: The part of `live_bytes` that does not shrink with fewer rows.
     """
 
     work: Work
@@ -47,16 +55,20 @@ class Cost(NamedTuple):
     peak_bytes: int
     batch_bytes: int
     feed_bytes: int
+    rows: int
+    state_bytes: int
 
 
 def count_work(jaxpr: Jaxpr) -> Work:
     """Add up the equations, taking a loop of unknown length to run once."""
     products, elements, largest, convolves, is_open = 0.0, 0.0, 0, False, False
+    vectors = np.zeros((2, len(CHUNKS)))
     for equation in jaxpr.eqns:
         inner = [count_work(sub) for sub in jaxprs_in_params(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         products += repeats * sum(work.products for work in inner)
         elements += repeats * sum(work.elements for work in inner)
+        vectors += repeats * sum(work.vectors for work in inner)
         outputs = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
         largest = max(largest, *map(nbytes, outputs), *(work.largest for work in inner), 0)
         convolves |= equation.primitive.name == "conv_general_dilated" or any(
@@ -67,9 +79,13 @@ def count_work(jaxpr: Jaxpr) -> Work:
         size = sum(math.prod(aval.shape) for aval in outputs)
         if depth := _depth(equation):
             products += size * depth
+            vectors[0] += size * depth * _vectors_per_element(equation)
         elif not inner:
             elements += size * _OPERATIONS.get(equation.primitive.name, 1)
-    return Work(products, elements, largest, convolves, is_open)
+            if size and equation.primitive.name not in _VIEWS:
+                count = size * _OPERATIONS.get(equation.primitive.name, 1)
+                vectors[1] += count * _vectors_per_element(equation)
+    return Work(products, elements, largest, convolves, is_open, vectors)
 
 
 def _depth(equation: Any) -> int:
@@ -78,5 +94,22 @@ def _depth(equation: Any) -> int:
     if equation.primitive.name == "dot_general":
         return math.prod(equation.invars[0].aval.shape[axis] for axis in numbers[0][0])
     if equation.primitive.name == "conv_general_dilated":
-        return math.prod(equation.invars[1].aval.shape[axis] for axis in numbers.rhs_spec[1:])
+        taps = math.prod(equation.invars[1].aval.shape[axis] for axis in numbers.rhs_spec[1:])
+        return math.ceil(taps / math.prod(equation.params["lhs_dilation"]))
     return 0
+
+
+def _vectors_per_element(equation: Any) -> np.ndarray:
+    """For each of `CHUNKS`, the vector operations for one element of the result."""
+    name, params, shape = equation.primitive.name, equation.params, equation.outvars[0].aval.shape
+    length = next((size for size in reversed(shape) if size > 1), 1)
+    is_scattered = name in ("gather", "scatter-add") and length < CHUNKS[-1]
+    if name == "conv_general_dilated":
+        groups = params["feature_group_count"] * params["batch_group_count"]
+        width = shape[params["dimension_numbers"].out_spec[1]] // groups
+        length = groups if width == 1 else width
+    elif name == "dot_general":  # It sums along the last axis of the operand that has `length`.
+        last = equation.invars[1].aval.ndim - 1
+        is_scattered = last > 0 and last in params["dimension_numbers"][0][1]
+    chunks = np.minimum(CHUNKS, 1 << max(length, 1).bit_length() - 1)
+    return np.ceil(length / chunks) / max(length, 1) * (1 + is_scattered * (chunks - 1) / 8)

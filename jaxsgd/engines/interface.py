@@ -25,11 +25,17 @@ BY_CONFIG, BY_RUN = Axes(False, True), Axes(True, True)
 
 
 class Tile(NamedTuple):
-    """The runs that advance together: every one of `seeds` seeds with `configs` configurations."""
+    """The runs that advance together: every one of `seeds` seeds with `configs` configurations.
+
+    Attributes:
+        lanes: The runs in a block of the lane engine.
+        rows: If not 0, the rows of a batch to take at a time, so that a step stays in the cache.
+    """
 
     seeds: int
     configs: int
     lanes: int = 0
+    rows: int = 0
 
     def leading(self, axes: Axes) -> tuple[int, ...]:
         return (self.seeds,) * axes.seed + (self.configs,) * axes.config

@@ -1,5 +1,6 @@
 """The XLA engine: `jit(vmap(vmap(stage)))` on tiles, with one thread for each core or device."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
+from jaxsgd.core.convolutions import for_cpu
 from jaxsgd.core.memory import free_bytes
 from jaxsgd.engines import hardware
 from jaxsgd.engines.cost import Cost, count_work
@@ -59,7 +61,8 @@ class XlaEngine:
             each = cost.live_bytes + cost.batch_bytes / configs
             fits = int(_CACHE_SHARE * hardware.cache_bytes() / each)
             most_seeds = _MAX_FEED_BYTES // max(cost.feed_bytes, 1)
-            most = min(fits, _MAX_CPU_RUNS, most_seeds * configs)
+            # Under `vmap` a convolution gets groups, for which XLA has no fast kernel.
+            most = 1 if cost.work.convolves else min(fits, _MAX_CPU_RUNS, most_seeds * configs)
         else:
             most = fit_in_memory(cost, configs, free_bytes(self.workers[0]))
         return Tile(*even_tile(seeds, configs, most, len(self.workers)))
@@ -75,8 +78,9 @@ class XlaEngine:
             options = self._options | {
                 "xla_backend_optimization_level": 0 if minor else self._level
             }
+            fast = dataclasses.replace(stage, jaxpr=for_cpu(stage.jaxpr)) if self._on_cpu else stage
             jit = functools.partial(
-                jax.jit, over_tile(stage, tile), compiler_options=options if self._on_cpu else None
+                jax.jit, over_tile(fast, tile), compiler_options=options if self._on_cpu else None
             )
             if self._follows:
                 stage.compiled[key] = jit()

@@ -166,7 +166,9 @@ class _Driver:
             group = self._plan.groups[index]
             program = group.program
             if (choice.engine.name, choice.tile) not in program.pace:
-                hot = None if has_equal_intervals(group, devices[0]) else program.advance
+                hot = None
+                if not has_equal_intervals(group, devices[0]):
+                    hot = program.advance_for(None, choice.tile.rows, group.bound.scope)
                 stages = hot, program.initialize, program.order, program.begin, program.finish
                 yield from (functools.partial(job, choice, stage) for stage in stages if stage)
 

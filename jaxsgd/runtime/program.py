@@ -1,6 +1,6 @@
 """The traced program of one group of runs."""
 
-import functools
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.records import eval_params, outcome, record
+from jaxsgd.training.records import Record, eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, RunSpec
@@ -33,6 +33,7 @@ _FEED_ROWS = 2**15
 _RECORD_BYTES = 2**13  # For each run in a segment.
 _SINGLE = 8  # A run that is alone has room for segments this many times as large.
 _MAX_STEPS = 2**20
+_CACHED_BYTES = 2**15  # A step with no larger array is never worth taking in parts.
 _UNROLL = 10
 _UNROLL_FROM = (
     20_000  # Steps. Unrolling doubles the compile time, which a shorter run never repays.
@@ -101,32 +102,43 @@ class Program:
         most_intervals = max(1, room * _RECORD_BYTES // self.record.nbytes)
         most = min(most, most_intervals * settings.record_every)
         self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
-        self.cost = self._cost(traces)
+        self.cost = self._cost(traces, scope)
 
         model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
         self.initialize = _share(self._stage(model[0], [], [model_axes]))
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
         self.finish = self._stage(finish, [self.carry_axes, SHARED], [BY_RUN])
         self.order = _share(self._order()) if settings.sampler else None
-        intervals = Intervals(np.int32(0), np.zeros(self.max_intervals, np.int32), np.True_)
-        self.advance = self._advance(scope, intervals)
-        self._equal: dict[EqualIntervals, Stage] = {}
+        self.advance = self._advance(scope)
+        self._variants: dict[tuple[EqualIntervals | None, int], Stage] = {(None, 0): self.advance}
 
         self.digests = {name: (x.digest(), sorted(read)) for name, (x, read) in parts.items()}
         loop = (outline(stage.jaxpr) for stage in (self.begin, self.advance, self.finish))
         self.digests["the loop"] = digest(*loop), []
         self.digests["the order of the rows"] = digest(self.order and outline(self.order.jaxpr)), []
 
-    def advance_by(self, intervals: EqualIntervals, scope: Scope) -> Stage:
-        """Like `advance`, with the intervals compiled in. `scope` is that of the current call."""
-        if intervals not in self._equal:
-            self._equal[intervals] = self._advance(scope, intervals)
-        return self._equal[intervals]
+    def advance_for(self, intervals: EqualIntervals | None, rows: int, scope: Scope) -> Stage:
+        """Like `advance`, with `intervals` compiled in, or taking `rows` of a batch at a time.
 
-    def _advance(self, scope: Scope, intervals: Intervals | EqualIntervals) -> Stage:
+        `scope` is that of the current call.
+        """
+        if (intervals, rows) not in self._variants:
+            self._variants[intervals, rows] = self._advance(scope, intervals, rows)
+        return self._variants[intervals, rows]
+
+    def _advance(self, scope: Scope, equal: EqualIntervals | None = None, rows: int = 0) -> Stage:
+        lengths = np.zeros(self.max_intervals, np.int32)
+        intervals = equal or Intervals(np.int32(0), lengths, np.True_)
         unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
-        transposed = isinstance(intervals, Intervals) and not self.recipe.is_single
-        segment = functools.partial(advance, unroll=unroll, transposed=transposed)
+        transposed = not (equal or rows or self.recipe.is_single)
+
+        def segment(spec: RunSpec, *arguments: PyTree) -> tuple[Carry, Record]:
+            if rows:
+                spec = spec._replace(
+                    settings=dataclasses.replace(spec.settings, microbatch_size=rows)
+                )
+            return advance(spec, *arguments, unroll=unroll, transposed=transposed)
+
         length = feed_length(self.recipe.batch.nbytes)
         length = length if self.recipe.settings.has_loader else self.max_steps + 1
         item = self._item()
@@ -246,7 +258,7 @@ class Program:
         places = jax.tree.leaves(self.places.opt_state)
         return {x for x in places if update.outvars[x] is given[x] and not from_model[x]}
 
-    def _cost(self, parts: dict[str, Traced]) -> Cost:
+    def _cost(self, parts: dict[str, Traced], scope: Scope) -> Cost:
         data, loss, update, measures = (
             count_work(parts[name].jaxpr.jaxpr)
             for name in ("data", "loss", "optimizer", "evaluate or probes")
@@ -259,6 +271,16 @@ class Program:
         sampler = self.recipe.settings.sampler
         scratch = 4 * loss.elements / max(1, self._microbatches())
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes
+        rows = 0
+        if loss.largest > _CACHED_BYTES and sampler and not self._microbatches():
+            separable: list[bool] = []
+
+            def check(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[()]:
+                separable.append(step.is_sum_over_rows(spec, carry, batch))
+                return ()
+
+            self._trace(scope, check, self.carry, parts["data"].results[0])
+            rows = sampler.batch_size * separable[0]
         return Cost(
             work=loss._replace(products=products, elements=elements, is_open=is_open),
             steps=self.recipe.steps,
@@ -267,6 +289,8 @@ class Program:
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
             batch_bytes=batch_bytes if sampler else 0,
             feed_bytes=4 * (self.max_steps + 1) * sampler.batch_size if sampler else 0,
+            rows=rows,
+            state_bytes=self.carry.nbytes,
         )
 
     def _microbatches(self) -> float:

@@ -190,9 +190,9 @@ class _Runs:
             program.max_intervals,
             equal=has_equal_intervals(self._group, self._worker.device),
         )
-        reading, stage = time.monotonic() - began, program.advance
-        if isinstance(segment.intervals, EqualIntervals):
-            stage = program.advance_by(segment.intervals, self._bound.scope)
+        reading = time.monotonic() - began
+        equal = segment.intervals if isinstance(segment.intervals, EqualIntervals) else None
+        stage = program.advance_for(equal, self._task.choice.tile.rows, self._bound.scope)
         advance = self._worker.kernel(stage)
         order = program.order and self._worker.kernel(program.order)
 

@@ -244,6 +244,12 @@ def batch_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: 
     return _in_microbatches(spec, lambda x: _objective(spec, carry, x, key, params)[0], batch)
 
 
+def is_sum_over_rows(spec: RunSpec, carry: Carry, batch: PyTree) -> bool:
+    """Whether the loss has one term for each row, and the state does not mix them either."""
+    key = stream_key(spec.seed, Stream.LOSS, carry.step)
+    return not coupling(lambda x: _objective(spec, carry, x, key, carry.params), batch)
+
+
 def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
     """The mean batch loss of one epoch, all at `params`. A loss may rely on the batch size."""
     sampler, key = spec.settings.sampler, stream_key(spec.seed, Stream.EVALUATION)

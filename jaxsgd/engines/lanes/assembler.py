@@ -131,11 +131,22 @@ class Assembler:
             self._new(f"extractelement {x}, i32 {k}", x.dtype, 1, x.level) for k in range(x.width)
         ]
 
-    def _shuffle(self, x: Operand, y: Operand, picks: range) -> Operand:
+    def _shuffle(self, x: Operand, y: Operand, picks: Sequence[int]) -> Operand:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
         return self._new(
             f"shufflevector {x}, {y}, {mask}", x.dtype, len(picks), max(x.level, y.level)
         )
+
+    def pick(self, x: Operand, picks: Sequence[int]) -> Operand:
+        """A vector of some elements of `x`, which may be repeated."""
+        return self._shuffle(x, x, picks)
+
+    def join(self, parts: list[Operand]) -> Operand:
+        """Equal vectors end to end. Their number is a power of two."""
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self._shuffle(x, y, range(2 * x.width)) for x, y in pairs]
+        return parts[0]
 
     def transpose(self, rows: list[Operand]) -> list[Operand]:
         """The columns of a matrix whose sides are powers of two, and that is no wider than tall."""

@@ -10,18 +10,22 @@ from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Operand, constant
 from jaxsgd.engines.lanes.expr import INDEX, Expr
 from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement
 from jaxsgd.engines.lanes.graph import Map, Node, Reduce, Scatter, Shape
-from jaxsgd.engines.lanes.schedule import KernelSchedule
+from jaxsgd.engines.lanes.schedule import KernelSchedule, in_chunks, is_dense
 
 _ZERO = constant(0)
 _SCRATCH = Operand("%scratch", POINTER)
 
 
 class Position(NamedTuple):
-    """The index `base + offset` along an axis, or a vector of `run` indices from there on."""
+    """The index `base + offset` along an axis, or a vector of `run` indices from there on.
+
+    Such a vector has `lanes` elements side by side for each of its indices.
+    """
 
     base: Operand
     offset: int = 0
     run: int = 1
+    lanes: int = 1
 
 
 Point = Sequence[Position]
@@ -43,6 +47,7 @@ class _Emitter:
     def __init__(self, schedule: KernelSchedule) -> None:
         self.asm = Assembler()
         self._buffers, self._target = schedule.buffers, schedule.target
+        self._scatter_chunks = schedule.scatter_chunks
         self._registers: dict[Node, Operand] = {}
         # Loads are shared within a statement and hoisted to its start, but no further.
         self._version = self._floor = 0
@@ -80,11 +85,14 @@ class _Emitter:
         if e.op == "const":
             value = constant(e.param, e.dtype)
         elif e.op == "axis":
-            base, offset, run = point[e.param[0]]
+            base, offset, run, lanes = point[e.param[0]]
             value = asm.apply("add", base, constant(offset)) if offset else base
             value = asm.apply("add", value, ramp(run)) if run > 1 else value
+            value = self._each(value, lanes) if run > 1 else value
         elif e.op == "load":
             value = self._registers.get(e.param) or self._load(e.param, e.args, point, known)
+            if (chunk := _chunk_of(point)) and value.width == chunk[1].lanes:
+                value = asm.pick(value, [*range(value.width)] * chunk[1].run)
         else:
             args = [self._value(arg, point, known) for arg in e.args]
             if e.op == "convert":
@@ -110,13 +118,13 @@ class _Emitter:
         buffer, itemsize = self._buffers[node], node.dtype.itemsize
         terms: Terms = []
         offset, width = buffer.offset, self._width(node)
-        lane_stride = itemsize if node.varying else 0
+        lane_stride = itemsize if width > 1 else 0
         for i, stride in zip(index, buffer.strides, strict=True):
             parts, shift = ex.linear(i, stride)
             offset += shift
             for part, size in parts:
                 if part.op == "axis":
-                    base, shift, run = point[part.param[0]]
+                    base, shift, run, _ = point[part.param[0]]
                     offset, lane_stride = offset + shift * size, lane_stride + (run > 1) * size
                     width = max(width, run)
                 else:
@@ -131,8 +139,18 @@ class _Emitter:
     def _load(
         self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Operand]
     ) -> Operand:
-        pointer, width = self._address(node, index, point, known)
         level = self.asm.level if node is self._changing else self._floor
+        if chunk := _chunk_of(point):
+            axis, (_, _, run, lanes) = chunk
+            if not any(i.axes >> axis & 1 for i in index):
+                return self._load(node, index, _part(point, 0), {})
+            if not is_dense(index, axis):
+                parts = (self._load(node, index, _part(point, k), {}) for k in range(run))
+                return self.asm.join([self.asm.splat(x, lanes) for x in parts])
+            pointer, width = self._address(node, index, _part(point, 0), {})
+            value = self.asm.load(pointer, node.dtype, run * width, level, self._version)
+            return self._each(value, lanes // width)
+        pointer, width = self._address(node, index, point, known)
         return self.asm.load(pointer, node.dtype, width, level, self._version)
 
     def _store(
@@ -143,8 +161,22 @@ class _Emitter:
         point: Point,
         known: dict[Expr, Operand],
     ) -> None:
+        if chunk := _chunk_of(point):
+            axis, (_, _, run, lanes) = chunk
+            value, size = self.asm.splat(value, run * lanes), lanes
+            size *= run if is_dense(index, axis) else 1
+            for k in range(value.width // size):
+                part = (
+                    value if size > lanes else self.asm.pick(value, range(k * size, (k + 1) * size))
+                )
+                self.asm.store(part, self._address(node, index, _part(point, k), {})[0])
+            return
         pointer, width = self._address(node, index, point, known)
         self.asm.store(self.asm.splat(value, width), pointer)
+
+    def _each(self, x: Operand, count: int) -> Operand:
+        """A vector with each element of `x` repeated."""
+        return self.asm.pick(x, [k // count for k in range(x.width * count)]) if count > 1 else x
 
     # Loops
 
@@ -183,31 +215,53 @@ class _Emitter:
         self._registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
 
     def _scatter(self, node: Scatter) -> None:
+        run = self._scatter_chunks.get(node, 1)
+
         def write(counters: list[Operand], _: list[Operand]) -> None:
             point, known = [Position(i) for i in counters], dict[Expr, Operand]()
+            if run > 1:
+                point[-1] = self._chunk_at(counters[-1], 0, node.extent[-1], run, self._width(node))
             self._store(self._value(node.body, point, known), node.target, node.index, point, known)
 
         self._changing = node.target
-        self._count(_ranges(node.extent), write)
+        self._count(_ranges(in_chunks(node.extent, run)), write)
         self._changing = None
 
+    def _chunk_at(self, number: Operand, offset: int, size: int, run: int, lanes: int) -> Position:
+        """Chunk `number + offset` of an axis. The last is moved back to end at the edge."""
+        first = number if number is _ZERO else self.asm.apply("mul", number, constant(run))
+        if not size % run:
+            return Position(first, offset * run, run, lanes)
+        if first is _ZERO:
+            return Position(first, min(offset * run, size - run), run, lanes)
+        first = self.asm.apply("add", first, constant(offset * run)) if offset else first
+        return Position(self.asm.apply("min", first, constant(size - run)), 0, run, lanes)
+
+    def _place(self, nest: Nest, corner: Sequence[Operand], cell: Sequence[int]) -> list[Position]:
+        """The point at `cell` from `corner`, both of which count chunks along the last axis."""
+        point = [Position(*pair) for pair in zip(corner, cell, strict=True)]
+        if nest.chunk > 1:
+            lanes = self._width(next(iter(nest.members)))
+            point[-1] = self._chunk_at(corner[-1], cell[-1], nest.shape[-1], nest.chunk, lanes)
+        return point
+
     def _nest(self, nest: Nest) -> None:
-        """Steps over tiles or chunks. One that would overhang is moved back to end at the edge."""
-        steps = (*nest.tile[:-1], nest.tile[-1] * nest.chunk) if nest.shape else ()
+        """Steps over tiles. One that would overhang is moved back to end at the edge."""
+        shape, steps = in_chunks(nest.shape, nest.chunk), nest.tile
 
         def one_step(counters: list[Operand], _: list[Operand]) -> None:
             firsts = [counters[nest.order.index(k)] for k in range(len(steps))]
             corner = [
                 self.asm.apply("min", first, constant(size - step)) if size % step else first
-                for first, size, step in zip(firsts, nest.shape, steps, strict=True)
+                for first, size, step in zip(firsts, shape, steps, strict=True)
             ]
             if math.prod(nest.tile) > 1:
                 self._tile(nest, corner, firsts)
             else:
-                point = [Position(i, 0, step) for i, step in zip(corner, steps, strict=True)]
-                self._point(nest, point, lambda node: self._together(nest, node, [point])[0])
+                point = self._place(nest, corner, [0] * len(corner))
+                self._point(nest, corner, lambda node: self._together(nest, node, [point])[0])
 
-        self._count([(_ZERO, constant(nest.shape[k]), steps[k]) for k in nest.order], one_step)
+        self._count([(_ZERO, constant(shape[k]), steps[k]) for k in nest.order], one_step)
 
     def _tile(self, nest: Nest, corner: list[Operand], firsts: list[Operand]) -> None:
         """Computes a tile in registers, then finishes its points from `firsts` on, one at a time.
@@ -215,11 +269,10 @@ class _Emitter:
         The tile waits on the stack in between, so the code that follows is written only once.
         """
         asm, tile = self.asm, nest.tile
-        cells = itertools.product(*map(range, tile))
-        points = [[Position(*pair) for pair in zip(corner, cell, strict=True)] for cell in cells]
+        points = [self._place(nest, corner, cell) for cell in itertools.product(*map(range, tile))]
         waiting = {}
         for slot, node in enumerate(nest.tiled):
-            size = self._target.bytes_of(node)
+            size = self._target.bytes_of(node) * nest.chunk
             waiting[node] = asm.allocate(size * len(points), slot)
             for k, value in enumerate(self._together(nest, node, points)):
                 asm.store(value, asm.advance(waiting[node], constant(k * size)))
@@ -228,13 +281,15 @@ class _Emitter:
             cell = [counters[nest.order.index(k)] for k in range(len(tile))]
 
             def fetch(node: Map | Reduce) -> Operand:
-                size = self._target.bytes_of(node)
+                size, width = (
+                    x * nest.chunk for x in (self._target.bytes_of(node), self._width(node))
+                )
                 terms = [(i, size * math.prod(tile[k + 1 :])) for k, i in enumerate(cell)]
                 pointer = self._pointer(waiting[node], terms, 0)
-                return asm.load(pointer, node.dtype, self._width(node), asm.level, self._version)
+                return asm.load(pointer, node.dtype, width, asm.level, self._version)
 
             index = [asm.apply("add", *pair) for pair in zip(corner, cell, strict=True)]
-            self._point(nest, [Position(i) for i in index], fetch)
+            self._point(nest, index, fetch)
 
         done = [
             _ZERO if a is b else asm.apply("sub", a, b) for a, b in zip(firsts, corner, strict=True)
@@ -264,19 +319,43 @@ class _Emitter:
             ]
 
         start = constant(ex.identity(node.op, node.dtype).param, node.dtype)
-        totals = [self.asm.splat(start, self._width(node))] * len(points)
+        width = self._width(node) * math.prod(position.run for position in points[0])
+        totals = [self.asm.splat(start, width)] * len(points)
         return self._count(_ranges(node.extent), accumulate, totals)
 
-    def _point(self, nest: Nest, point: Point, tiled: Callable[[Map | Reduce], Operand]) -> None:
+    def _point(
+        self, nest: Nest, index: Sequence[Operand], tiled: Callable[[Map | Reduce], Operand]
+    ) -> None:
         """Computes every member, and only then stores, since a store may replace an operand."""
+        asm, point = self.asm, self._place(nest, index, [0] * len(index))
         places = {node: [point[k] for k in at] for node, at in nest.members.items()}
         for node, place in places.items():
             value = tiled(node) if node in nest.tiled else self._value(node.body, place, {})
-            self._registers[node] = self.asm.splat(value, max(value.width, self._width(node)))
-        if nest.shape:
-            values = {node: self._registers.pop(node) for node in places}
-            for node in nest.stored:
-                self._store(values[node], node, ex.axes(node.shape), places[node], {})
+            width = self._width(node) * (nest.chunk if _chunk_of(point) else 1)
+            self._registers[node] = asm.splat(value, max(value.width, width))
+        if not nest.shape:
+            return
+        values = {node: self._registers.pop(node) for node in places}
+        for node in nest.stored:
+            value, whole = values[node], ex.axes(node.shape)
+            if nest.in_place and nest.shape[-1] % nest.chunk:
+                # The last chunk overlaps the one before, which must not be updated twice.
+                along = self._value(ex.axes(nest.shape)[-1], point, {})
+                is_new = asm.apply("le", asm.apply("mul", index[-1], constant(nest.chunk)), along)
+                value = asm.apply(
+                    "select", is_new, value, self._load(node, whole, places[node], {})
+                )
+            self._store(value, node, whole, places[node], {})
+
+
+def _chunk_of(point: Point) -> tuple[int, Position] | None:
+    """The axis along which a vector holds the lanes of several indices, if one does."""
+    return next(((k, x) for k, x in enumerate(point) if x.run > 1 and x.lanes > 1), None)
+
+
+def _part(point: Point, k: int) -> Point:
+    """The point of index `k` of a chunk."""
+    return [Position(x.base, x.offset + k) if x.run > 1 else x for x in point]
 
 
 def _ranges(extent: Shape) -> list[tuple[Operand, Operand, int]]:

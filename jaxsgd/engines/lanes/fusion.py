@@ -20,7 +20,8 @@ class Nest:
         order: the axes, from the outermost loop to the innermost.
         tiled: the members that are computed a tile at a time: reductions, or gathers of rows.
         tile: along each axis, how many points they compute together in registers.
-        chunk: how many points of the last axis make one vector, when the members are uniform.
+        chunk: how many points of the last axis make one vector, if the lanes do not fill it.
+        in_place: whether a stored member is written over an operand.
     """
 
     shape: Shape
@@ -30,6 +31,7 @@ class Nest:
     tiled: list[Map | Reduce] = field(default_factory=list)
     tile: Shape = ()
     chunk: int = 1
+    in_place: bool = False
 
     @classmethod
     def of(cls, node: Map | Reduce) -> Nest:

@@ -10,7 +10,7 @@ from jaxsgd.engines.lanes.emit import emit
 from jaxsgd.engines.lanes.graph import Input, LaneProgram, Port
 from jaxsgd.engines.lanes.schedule import Target, schedule
 
-WIDTHS = (4, 8, 16, 32, 64)
+WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Kernel:

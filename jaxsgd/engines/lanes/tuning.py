@@ -18,6 +18,10 @@ REDUCTION_TILE = 8
 LONG_REDUCTION = 32
 CHAINS = 4
 
+# A long sum of products is taken in blocks of about this many elements of its operands, unless
+# that leaves fewer terms than these in a block.
+BLOCK_ELEMENTS, BLOCK_TERMS = 2**12, 32
+
 # A stride that is a multiple of this many bytes is padded, to spread rows over the cache's sets.
 CONFLICT_STRIDE = 1024
 ALIGNMENT = 64

@@ -62,16 +62,21 @@ def _factor(g: Builder, x: Array, dtype: np.dtype) -> Array:
     return g.store(x) if any(term.axes and term.op != "axis" for term in terms) else x
 
 
-@rule("dot_general", ignore=["preferred_element_type"])
-def _dot_general(
-    g: Builder, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
-) -> Array:
+def factors(g: Builder, out: Out, x: Array, y: Array, precision: Any) -> tuple[Array, Array]:
+    """The operands of a product, in the type of its result."""
     algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     require(not algorithm, f"precision={precision}")
     widens = all(np.can_cast(a.dtype, out.dtype) for a in (x, y))
     require(widens and out.dtype != BOOL, f"{x.dtype} and {y.dtype} to {out.dtype}")
+    return _factor(g, x, out.dtype), _factor(g, y, out.dtype)
+
+
+@rule("dot_general", ignore=["preferred_element_type"])
+def _dot_general(
+    g: Builder, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
+) -> Array:
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
-    x, y = _factor(g, x, out.dtype), _factor(g, y, out.dtype)
+    x, y = factors(g, out, x, y, precision)
     first_x, first_y = len(x_batch), len(x.shape) - len(x_summed)
 
     def term(i: Index, r: Index) -> Expr:
