@@ -7,7 +7,6 @@ Each is an Optax schedule, and a frozen pytree of its arguments, any of which ma
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +42,8 @@ __all__ = [
     "warmup",
     "warmup_cosine",
 ]
+
+_Rounded = jax.Array | np.floating  # An argument after `Schedule.astype`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -349,27 +350,27 @@ def _power_law(power: float) -> Verdict:
     return Verdict(True, f"Ση is infinite and Ση² is finite: {decay}")
 
 
-def _geometric(factor: Any) -> Verdict:
+def _geometric(factor: Factor) -> Verdict:
     return Verdict(False, "Ση is finite: the rate falls geometrically") if factor < 1 else _PERSISTS
 
 
-def _blend(low: Any, high: Any, weight: jax.Array) -> jax.Array:
+def _blend(low: _Rounded, high: _Rounded, weight: jax.Array) -> jax.Array:
     # Built up from `low`, which would be lost in rounding if it were a difference from `high`.
     return low + (high - low) * weight
 
 
-def _fraction(part: Any, whole: Any) -> jax.Array:
+def _fraction(part: jax.Array, whole: _Rounded) -> jax.Array:
     """part / whole within [0, 1], with finite values and derivatives when `whole` is 0."""
     ratio = part / jnp.where(whole > 0, whole, 1)
     # Not `clip`, which halves the derivative at either end.
     return jnp.where(part < 0, 0, jnp.where(part > whole, 1, ratio))
 
 
-def _anneal(peak: Any, floor: Any, remaining: Any, length: Any) -> jax.Array:
+def _anneal(peak: _Rounded, floor: _Rounded, remaining: jax.Array, length: _Rounded) -> jax.Array:
     # sin²(x/2) is (1 − cos x)/2 without the cancellation at the end of the descent.
     return _blend(floor, peak, jnp.sin(jnp.pi / 2 * _fraction(remaining, length)) ** 2)
 
 
-def _rise(start: Any, after: jax.Array, t: jax.Array, steps: Any) -> jax.Array:
+def _rise(start: _Rounded, after: jax.Array, t: jax.Array, steps: _Rounded) -> jax.Array:
     """`after`, which holds its first value until `steps`, approached in a line from `start`."""
     return jnp.where(t < steps, _blend(start, after, _fraction(t, steps)), after)

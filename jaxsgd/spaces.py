@@ -4,14 +4,20 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import optax
 
 from jaxsgd.core.checks import as_count
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 MAX_POINTS = 10**7
 MAX_GROUPS = 1000
+
+Factory = Callable[..., optax.GradientTransformation]  # Called with hyperparameters by name.
 
 
 class _Marker:
@@ -36,7 +42,7 @@ class Axis(NamedTuple):
 
     floats: np.ndarray
     kinds: np.ndarray
-    distinct: list[Any]
+    distinct: list[object]
     stride: int = 1
 
 
@@ -72,7 +78,7 @@ class Points(NamedTuple):
 class Space:
     """What `grid`, `sample` and `points` return. `len` gives the number of configurations."""
 
-    factory: Callable[..., Any]
+    factory: Factory
     axes: dict[str, Axis]
     size: int
 
@@ -109,7 +115,7 @@ class Space:
             )
 
 
-def grid(factory: Callable[..., Any], /, **axes: Any) -> Space:
+def grid(factory: Factory, /, **axes: object) -> Space:
     """Every combination of the axes' values, with the last axis fastest.
 
     A list, tuple, range or array is an axis, and anything else is a fixed value. To pass a tuple
@@ -127,7 +133,7 @@ def grid(factory: Callable[..., Any], /, **axes: Any) -> Space:
     return Space(factory, built, size)
 
 
-def points(factory: Callable[..., Any], rows: Iterable[Mapping[str, Any]] | Any) -> Space:
+def points(factory: Factory, rows: "Iterable[Mapping[str, object]] | pd.DataFrame") -> Space:
     """The given configurations, from dicts of hyperparameters or the rows of a DataFrame.
 
     A row that leaves a name out gets that parameter's default.
@@ -144,7 +150,7 @@ def points(factory: Callable[..., Any], rows: Iterable[Mapping[str, Any]] | Any)
 class Range:
     """What `uniform`, `log_uniform` and `choice` return: a distribution for `sample`."""
 
-    quantile: Callable[[np.ndarray], Any]
+    quantile: Callable[[np.ndarray], np.ndarray | list[object]]
 
 
 def uniform(low: float, high: float) -> Range:
@@ -161,7 +167,7 @@ def log_uniform(low: float, high: float) -> Range:
     return Range(lambda u: low * (high / low) ** u)
 
 
-def choice(values: Iterable[Any]) -> Range:
+def choice(values: Iterable[object]) -> Range:
     """One of `values`, each equally often."""
     options = list(values)
     if not options:
@@ -169,7 +175,7 @@ def choice(values: Iterable[Any]) -> Range:
     return Range(lambda u: [options[index] for index in (u * len(options)).astype(int)])
 
 
-def sample(factory: Callable[..., Any], n: int, /, *, seed: int = 0, **ranges: Any) -> Space:
+def sample(factory: Factory, n: int, /, *, seed: int = 0, **ranges: Any) -> Space:
     """`n` quasi-random points, from a scrambled Sobol sequence.
 
     Each range is a `log_uniform`, a `uniform`, a `choice` or a fixed value. A larger `n` with the
@@ -220,10 +226,11 @@ def _axis(name: str, values: Any) -> Axis:
     return axis
 
 
-def _mixed_axis(values: list[Any]) -> Axis:
+def _mixed_axis(values: list[object]) -> Axis:
     has_float = any(isinstance(value, float) for value in values)
+    distinct: list[object]
     floats, kinds, distinct = np.full(len(values), np.nan), np.zeros(len(values), int), [FLOAT]
-    places: dict[Any, int] = {}
+    places: dict[str | int, int] = {}
     for index, value in enumerate(values):
         if has_float and isinstance(value, numbers.Real) and not isinstance(value, bool):
             floats[index] = value

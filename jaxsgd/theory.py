@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike
 
 METHODS = ("gd", "heavy_ball", "nesterov", "averaged")
 
+Floats = np.float64 | np.ndarray  # A scalar if every argument is one.
+
 
 class Tuning(NamedTuple):
     """The best settings on a quadratic, and the factor by which each step shrinks the error."""
 
-    learning_rate: Any
-    momentum: Any
-    contraction: Any
+    learning_rate: Floats
+    momentum: Floats
+    contraction: Floats
 
 
-def stability_limit(method: str = "gd", momentum: ArrayLike = 0.0) -> Any:
+def stability_limit(method: str = "gd", momentum: ArrayLike = 0.0) -> Floats:
     """The value of ηh above which `method` diverges on a quadratic.
 
     It is 2 for `"gd"`, which has no momentum; 2 + 2β for `"heavy_ball"`; (2 + 2β)/(1 + 2β) for
@@ -83,7 +85,7 @@ def noise_floor(
     noise: ArrayLike = 1.0,
     batch_size: ArrayLike = 1,
     momentum: ArrayLike = 0.0,
-) -> Any:
+) -> Floats:
     """The stationary E θ² of heavy ball on hθ²/2, when the gradient's noise has the variance c/m.
 
     It is (1 + β)ηc / (mh(1 − β)(2 + 2β − ηh)), and infinite from the stability limit on. For
@@ -119,7 +121,7 @@ def optimal_tuning(method: str, smallest: ArrayLike, largest: ArrayLike) -> Tuni
     return Tuning(4 / (low + high) ** 2, contraction**2, contraction)
 
 
-def descent_path(learning_rates: ArrayLike, curvature: ArrayLike = 1.0) -> Any:
+def descent_path(learning_rates: ArrayLike, curvature: ArrayLike = 1.0) -> np.ndarray:
     """θ_t/θ_0 = Π(1 − η_s h) for gradient descent on hθ²/2, from step 0 on.
 
     The steps are on the last axis. If the rates have a finite sum, the path stalls above 0.
@@ -133,7 +135,7 @@ def descent_path(learning_rates: ArrayLike, curvature: ArrayLike = 1.0) -> Any:
 
 def steps_to_target(
     batch_size: ArrayLike, critical_batch_size: ArrayLike, fewest_steps: ArrayLike = 1.0
-) -> Any:
+) -> Floats:
     """The steps that a tuned run needs: S(1 + B/m), which falls as 1/m below B and then levels off.
 
     The gradient noise scale tr Σ/‖∇R‖² is an estimate of the critical batch size B.

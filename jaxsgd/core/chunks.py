@@ -21,11 +21,13 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.random import threefry2x32_p
+from jax.typing import ArrayLike
 
 from jaxsgd.core.cuts import COMBINE, Cut, Part, cuts
 from jaxsgd.core.jaxprs import Graph, Operation, Value, nbytes, scan_operands
 from jaxsgd.core.memory import free_bytes, show_bytes
 from jaxsgd.core.rows import Flow
+from jaxsgd.core.trees import PyTree
 
 # Each pass computes the rows again, and batch normalization needs one for each layer. A function
 # that needs more than this is computed whole.
@@ -35,7 +37,9 @@ Known = dict[tuple[Value, Part], Any]
 Step = tuple[Operation, Cut | None]
 
 
-def in_chunks(function: Callable[[Any], Any], table: Any, size: int, *, name: str) -> Any:
+def in_chunks(
+    function: Callable[[PyTree], PyTree], table: PyTree, size: int, *, name: str
+) -> PyTree:
     """`function(table)`, computed on `size` rows at a time as far as that changes nothing.
 
     Args:
@@ -76,19 +80,25 @@ def _dividing_exactly(graph: Graph) -> Graph:
     return graph._replace(constants=constants, nodes=nodes)
 
 
-def _differentiable(graph: Graph, tables: int, size: int, name: str) -> Callable[..., list[Any]]:
+def _differentiable(
+    graph: Graph, tables: int, size: int, name: str
+) -> Callable[..., list[jax.Array]]:
     """Chunks cannot keep a custom derivative, so the whole graph is differentiated and then cut."""
 
     @jax.custom_jvp
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
         return _run(graph, arrays, tables, size, name)
 
     @functools.partial(run.defjvp, symbolic_zeros=True)
-    def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def derivative(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         moved = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
 
-        def jvp(arrays: Sequence[Any], directions: list[Any]) -> Any:
-            def of_moved(*chosen: Any) -> list[Any]:
+        def jvp(
+            arrays: Sequence[jax.Array], directions: list[jax.Array]
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
+            def of_moved(*chosen: jax.Array) -> list[jax.Array]:
                 given = dict(enumerate(arrays)) | dict(zip(moved, chosen, strict=True))
                 return graph.run(list(given.values()))
 
@@ -101,7 +111,9 @@ def _differentiable(graph: Graph, tables: int, size: int, name: str) -> Callable
     return run
 
 
-def _run(graph: Graph, arrays: Sequence[Any], tables: int, size: int, name: str) -> list[Any]:
+def _run(
+    graph: Graph, arrays: Sequence[jax.Array], tables: int, size: int, name: str
+) -> list[jax.Array]:
     """Run a graph whose first `tables` inputs have the rows."""
     graph, rows = graph.inlined(), len(arrays[0])
     flow = Flow(graph, dict.fromkeys(graph.inputs[:tables], 0), rows)
@@ -192,16 +204,18 @@ def _way(flow: Flow, node: Operation, place: int, part: Part) -> Cut | None:
 
 def _one_pass(
     flow: Flow, steps: list[Step], targets: list[tuple[Value, Part]], known: Known, size: int
-) -> list[Any]:
+) -> list[jax.Array]:
     """Run `steps` on every chunk, and return the whole of each target."""
     reduced = [(value, part) for value, part in targets if isinstance(part, str)]
     collected = [(value, part) for value, part in targets if isinstance(part, int)]
 
-    def add_chunk(totals: list[Any], start: Any, size: int = size) -> tuple[list[Any], list[Any]]:
+    def add_chunk(
+        totals: list[jax.Array], start: jax.Array | np.int32 | int, size: int = size
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         chunk, parts = _Chunk(flow, start, size), dict(known)
         chunk.run(steps, parts)
 
-        def combine(total: Any, value: Value, how: str) -> Any:
+        def combine(total: jax.Array, value: Value, how: str) -> jax.Array:
             share = chunk.fetch(parts, value, how)
             share = share if share.dtype == total.dtype else share.astype(total.dtype)
             combined = COMBINE[how](total, share)
@@ -232,7 +246,7 @@ class _Chunk(NamedTuple):
     """The `size` rows from `start` on."""
 
     flow: Flow
-    start: Any
+    start: jax.Array | np.int32 | int
     size: int
 
     def run(self, steps: Iterable[Step], known: Known) -> None:
@@ -243,7 +257,7 @@ class _Chunk(NamedTuple):
             for value, part, result in zip(node.outputs, cut.outputs, results, strict=True):
                 known[value, None if part == "same" else part] = result
 
-    def fetch(self, known: Known, value: Value, part: Part) -> Any:
+    def fetch(self, known: Known, value: Value, part: Part) -> jax.Array:
         if (value, part) in known:
             return known[value, part]
         whole = known.get((value, None), value.literal)
@@ -256,7 +270,7 @@ class _Chunk(NamedTuple):
             whole, self.start * each, self.size * each, part, allow_negative_indices=False
         )
 
-    def _bind(self, node: Operation, cut: Cut, operands: list[Any]) -> Sequence[Any]:
+    def _bind(self, node: Operation, cut: Cut, operands: list[jax.Array]) -> Sequence[jax.Array]:
         """Apply a node to a chunk, with the shapes among its parameters changed to fit."""
         if node in self.flow.bodies:
             return self._scan(node, cut, operands)
@@ -288,7 +302,7 @@ class _Chunk(NamedTuple):
                 return [_random_bits(operands[0], whole, shape, axis, first)]
         return node.bind(*operands)
 
-    def _scan(self, node: Operation, cut: Cut, operands: list[Any]) -> list[Any]:
+    def _scan(self, node: Operation, cut: Cut, operands: list[jax.Array]) -> list[jax.Array]:
         flow, params = self.flow.bodies[node], node.params
         body, chunk = flow.graph, self._replace(flow=flow)
         fixed, first, stepped = scan_operands(params, operands)
@@ -296,7 +310,9 @@ class _Chunk(NamedTuple):
         wanted = [*scan_operands(params, parts)[1], *map(flow.part, body.outputs[len(first) :])]
         outputs = list(zip(body.outputs, wanted, strict=True))
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        def step(
+            carry: list[jax.Array], slices: list[jax.Array]
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
             known: Known = {(value, None): array for value, array in body.constants.items()}
             given = zip(body.inputs, parts, (*fixed, *carry, *slices), strict=True)
             known.update(((value, part), array) for value, part, array in given)
@@ -317,8 +333,8 @@ def _on_shares(flow: Flow, node: Operation) -> Cut | None:
 
 
 def _random_bits(
-    key: Any, whole: Sequence[int], shape: Sequence[int], axis: int, first: Any
-) -> Any:
+    key: jax.Array, whole: Sequence[int], shape: Sequence[int], axis: int, first: ArrayLike
+) -> jax.Array:
     """A slice of `jax.random.bits(key, whole)`, from the position of each element."""
     strides = [np.uint32(math.prod(whole[k + 1 :])) for k in range(len(whole))]
     position = jnp.asarray(first).astype(np.uint32) * strides[axis] + sum(
@@ -342,7 +358,7 @@ def _peak_bytes(nodes: Sequence[Operation]) -> int:
     return peak
 
 
-def _accumulator(dtype: Any) -> Any:
+def _accumulator(dtype: np.dtype) -> np.dtype | type[np.float32]:
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.float32 if is_narrow else dtype
 

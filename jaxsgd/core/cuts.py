@@ -5,8 +5,9 @@ A primitive that is not in the table has none, and is always computed whole. Tha
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +16,7 @@ from jaxsgd.core.jaxprs import Operation
 # How an array takes part in a chunk: sliced along an axis, whole (`None`), or as the chunk's share
 # of a reduction, given by the name of the function that combines two shares.
 Part = int | str | None
-COMBINE: dict[str, Callable[..., Any]] = {
+COMBINE: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "add": jnp.add,
     "prod": jnp.multiply,
     "max": jnp.maximum,
@@ -56,7 +57,9 @@ def cuts(node: Operation, rows: int) -> list[Cut]:
         parts = zip((*node.inputs, *node.outputs), (*cut.inputs, *cut.outputs), strict=True)
         return all(value.shape[x] % rows == 0 for value, x in parts if isinstance(x, int))
 
-    def plain(parts: Iterable[Any]) -> tuple[Part, ...]:  # Parameters may hold NumPy integers.
+    def plain(
+        parts: Iterable[Part | np.integer],
+    ) -> tuple[Part, ...]:  # Parameters may hold NumPy integers.
         return tuple(int(x) if isinstance(x, np.integer) else x for x in parts)
 
     # Only threefry gives each of many keys the bits that it would get alone.

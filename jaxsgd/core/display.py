@@ -2,13 +2,13 @@
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def show_hyperparams(hyperparams: Mapping[str, Any]) -> str:
+def show_hyperparams(hyperparams: Mapping[str, object]) -> str:
     return ", ".join(
         f"{name}={format(value, '.4g') if isinstance(value, float) else _show(value)}"
         for name, value in hyperparams.items()
@@ -32,5 +32,5 @@ def html_page(above: Iterable[str], table: "pd.DataFrame", below: Iterable[str] 
     return f"<div>{paragraphs(above)}{body}{paragraphs(below)}</div>"
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return getattr(value, "__name__", None) or repr(value)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from numpy.typing import ArrayLike
 
 from jaxsgd.core.fingerprint import CUSTOM_RULES, derivative, parameters
 from jaxsgd.core.jaxprs import CALLS, Graph, Operation, Value, scan_operands, while_operands
 
 # What Python's operators on a float turn into when it is a tracer.
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, np.ufunc] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -34,7 +36,7 @@ _COMPARISONS = {
     "ne": np.not_equal,
 }
 # The others complete `//` and `%`.
-_FOLDED: dict[str, Any] = {
+_FOLDED: dict[str, Callable[..., ArrayLike]] = {
     **_ARITHMETIC,
     **_COMPARISONS,
     "and": np.bitwise_and,
@@ -47,6 +49,8 @@ _FOLDED: dict[str, Any] = {
 }
 _FOLDED_SIZE = 2**12
 _TOLERANCE = 1e-4  # Relative. Arithmetic inside a loop or a branch stays in float32.
+
+_Operand = np.ndarray | Hashable  # In an outline: the numbers if they are known, or else a name.
 
 
 class Formulas(NamedTuple):
@@ -85,7 +89,7 @@ class Formulas(NamedTuple):
         return cls(floats, taken, results), graph._replace(inputs=inputs, nodes=rest)
 
     @np.errstate(all="ignore")
-    def compute(self, floats: Mapping[str, Any]) -> dict[Value, np.ndarray]:
+    def compute(self, floats: Mapping[str, ArrayLike]) -> dict[Value, np.ndarray]:
         """The results in float64, from one value of each hyperparameter or an array of them."""
         known = {value: np.asarray(floats[name]) for value, name in self.floats.items()}
         for node in self.nodes:
@@ -125,7 +129,7 @@ def _is_python_arithmetic(node: Operation, names: Mapping[Value, str]) -> bool:
     )
 
 
-def _fold(node: Operation, operands: Sequence[Any]) -> Any:
+def _fold(node: Operation, operands: Sequence[Any]) -> ArrayLike | None:
     """The result of a node in NumPy, or `None` if it is not one that Python might have done."""
     params, shape = node.params, node.outputs[0].shape if node.outputs else ()
     if math.prod(shape) > _FOLDED_SIZE:
@@ -157,16 +161,20 @@ class _Outline:
         self.operations: list[Hashable] = []
         self.numbers: list[np.ndarray] = []
         with np.errstate(all="ignore"):
-            known = {value: x.astype(value.aval.dtype) for value, x in numbers.items()}
+            known: dict[Value, _Operand] = {
+                value: x.astype(value.aval.dtype) for value, x in numbers.items()
+            }
             self._note("results", self._walk(graph, self._note("inputs", [], graph.inputs), known))
 
-    def _walk(self, graph: Graph, arguments: Sequence[Any], known: dict[Value, Any]) -> list[Any]:
+    def _walk(
+        self, graph: Graph, arguments: Sequence[_Operand], known: dict[Value, _Operand]
+    ) -> list[_Operand]:
         """Each value is a NumPy array if it is known, and otherwise a name."""
         known = known | dict(zip(graph.inputs, arguments, strict=True))
         for value, array in graph.constants.items():
             known[value] = array if isinstance(array, np.ndarray) else str(value.aval)
 
-        def read(value: Value) -> Any:
+        def read(value: Value) -> _Operand:
             return known[value] if value in known else np.array(value.literal, value.aval.dtype)
 
         for node in graph.nodes:
@@ -174,10 +182,10 @@ class _Outline:
             known.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def _apply(self, node: Operation, operands: list[Any]) -> list[Any]:
+    def _apply(self, node: Operation, operands: list[_Operand]) -> list[_Operand]:
         params = node.params
 
-        def enter(jaxpr: Any, *arguments: Any) -> list[Any]:
+        def enter(jaxpr: ClosedJaxpr | Jaxpr, *arguments: _Operand) -> list[_Operand]:
             return self._walk(Graph.of(jaxpr), arguments, {})
 
         if node.name in CUSTOM_RULES and self._differentiated:
@@ -208,7 +216,9 @@ class _Outline:
         options = None if "callback" in params else parameters(node)
         return self._note((node.name, options), operands, node.outputs)
 
-    def _note(self, what: Hashable, operands: list[Any], results: Sequence[Any] = ()) -> list[Any]:
+    def _note(
+        self, what: Hashable, operands: list[_Operand], results: Sequence[object] = ()
+    ) -> list[_Operand]:
         """Write down an operation, and return names for its results."""
         names = [("number", x.shape) if isinstance(x, np.ndarray) else x for x in operands]
         self.numbers += [x for x in operands if isinstance(x, np.ndarray)]

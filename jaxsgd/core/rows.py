@@ -1,12 +1,12 @@
 """Follow the rows of a batch through a graph, to see where they stay apart and where they meet."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 
 from jaxsgd.core.cuts import Cut, Part, cuts
 from jaxsgd.core.jaxprs import Graph, Operation, Value, scan_operands
+from jaxsgd.core.trees import PyTree
 
 # These are linear in all their operands together, and these in any one.
 _ADDITIVE = {"add", "add_any", "sub", "concatenate", "stack", "pad", "dynamic_update_slice"}
@@ -153,7 +153,7 @@ class Flow:
         return node.name in _LINEAR and sum(summed) == 1 and not (is_rounded or is_divisor)
 
 
-def coupling(function: Callable[[Any], Any], batch: Any) -> Operation | None:
+def coupling(function: Callable[[PyTree], PyTree], batch: PyTree) -> Operation | None:
     """Where `function(batch)` stops being a sum of one term for each row; `None` if it is one."""
     graph = Graph.of(jax.make_jaxpr(lambda batch: function(batch))(batch)).inlined()
     return _Indexed(graph, dict.fromkeys(graph.inputs, 0), graph.inputs[0].shape[0]).coupling

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from jaxsgd.core.cache import CACHE, in_modes, modes
 from jaxsgd.core.fingerprint import RuleNeedsItsTrace, fingerprint
 from jaxsgd.core.floats import Formulas, compute_the_same
 from jaxsgd.core.jaxprs import Graph, Operation, Value, open_jaxpr
+from jaxsgd.core.trees import PyTree
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, float, complex
 _FEW = 4
@@ -64,13 +68,15 @@ class NeedsValues(Exception):
 class Signature(NamedTuple):
     """A call with the numbers left out: for each leaf its type, or else the leaf itself."""
 
-    function: Callable[..., Any]
-    structure: Any
-    leaves: tuple[Any, ...]
+    function: Callable[..., PyTree]
+    structure: PyTreeDef
+    leaves: tuple[jax.core.ShapedArray | tuple[type, Hashable], ...]
     modes: tuple[Hashable, ...]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Self, list[Any]]:
+    def of(
+        cls, function: Callable[..., PyTree], args: Sequence[PyTree]
+    ) -> tuple[Self, list[ArrayLike]]:
         """The signature of `function(*args)`, and the arrays among the arguments."""
         leaves, structure = jax.tree.flatten(tuple(args), lambda node: isinstance(node, Handle))
         kinds = tuple(jax.typeof(x) if _is_input(x) else (type(x), x) for x in leaves)
@@ -78,7 +84,7 @@ class Signature(NamedTuple):
         return cls(function, structure, kinds, modes()), arrays
 
     @property
-    def avals(self) -> list[Any]:
+    def avals(self) -> list[jax.core.ShapedArray]:
         return [leaf for leaf in self.leaves if not isinstance(leaf, tuple)]
 
     @property
@@ -86,7 +92,9 @@ class Signature(NamedTuple):
         static = (leaf[1] for leaf in self.leaves if isinstance(leaf, tuple))
         return list(dict.fromkeys(leaf for leaf in static if isinstance(leaf, Handle)))
 
-    def arguments(self, arrays: Sequence[Any], objects: Mapping[str, Any] | None = None) -> Any:
+    def arguments(
+        self, arrays: Sequence[object], objects: Mapping[str, object] | None = None
+    ) -> tuple[PyTree, ...]:
         """Put the arguments together again, with `objects` in place of the handles."""
         given = iter(arrays)
         leaves = [leaf[1] if isinstance(leaf, tuple) else next(given) for leaf in self.leaves]
@@ -108,7 +116,7 @@ class Trace(NamedTuple):
 
     graph: Graph
     formulas: Formulas
-    structure: Any
+    structure: PyTreeDef
     fingerprint: Hashable | None
 
 
@@ -190,11 +198,11 @@ def telling(floats: Iterable[np.ndarray]) -> list[int]:
 
 
 def _graph(
-    signature: Signature, objects: Mapping[str, Any], traced: Sequence[str]
-) -> tuple[Graph, Any]:
+    signature: Signature, objects: Mapping[str, object], traced: Sequence[str]
+) -> tuple[Graph, PyTreeDef]:
     """A call's graph, whose first inputs are the `traced` floats, and its result's structure."""
 
-    def call(floats: list[Any], arrays: list[Any]) -> Any:
+    def call(floats: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
         given = {**objects, **dict(zip(traced, floats, strict=True))}
         return signature.function(*signature.arguments(arrays, given))
 
@@ -205,14 +213,14 @@ def _graph(
     return Graph.of(closed).inlined(_holds_constants), jax.tree.structure(shapes)
 
 
-def _is_input(leaf: Any) -> bool:
+def _is_input(leaf: object) -> bool:
     return isinstance(leaf, _ARRAYS) and not isinstance(leaf, Fixed)
 
 
 def _holds_constants(node: Operation) -> bool:
     """Whether a node is a jitted function that closes over arrays, which must become inputs."""
 
-    def holds(jaxpr: Any) -> bool:
+    def holds(jaxpr: ClosedJaxpr) -> bool:
         inner = (x.params["jaxpr"] for x in open_jaxpr(jaxpr).eqns if x.primitive.name == "jit")
         return bool(jaxpr.consts) or any(map(holds, inner))
 

@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 PyTree = Any
+Numeric = jax.Array | np.ndarray | np.number  # Numbers with a dtype, on a device or on the host.
 Tree = TypeVar("Tree")
 
 
-def select(condition: Any, new: Tree, old: Tree) -> Tree:
+def select(condition: ArrayLike, new: Tree, old: Tree) -> Tree:
     """`new` where the scalar `condition` holds, else `old`, in `old`'s dtypes."""
     return optax.tree.where(condition, like(new, old), old)
 
@@ -20,7 +23,7 @@ def select(condition: Any, new: Tree, old: Tree) -> Tree:
 def like(tree: Tree, template: PyTree) -> Tree:
     """Cast a carried tree back to the dtypes that it began with. Random keys pass through."""
 
-    def cast(path: jax.tree_util.KeyPath, leaf: Any, old: Any) -> Any:
+    def cast(path: jax.tree_util.KeyPath, leaf: ArrayLike, old: Numeric) -> ArrayLike:
         if getattr(leaf, "dtype", None) == old.dtype:
             return leaf
         if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) > jnp.issubdtype(

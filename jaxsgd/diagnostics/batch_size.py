@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.results.result import Result
 from jaxsgd.results.scores import shared_seeds
 
@@ -48,7 +48,7 @@ class CriticalBatchSize(Report):
     seed_steps: np.ndarray
     caveats: tuple[str, ...]
 
-    def predict(self, batch_size: Any) -> np.ndarray:
+    def predict(self, batch_size: ArrayLike) -> np.ndarray:
         """The steps to the target that the fit expects at these batch sizes."""
         return self.min_steps * (1 + self.knee / np.asarray(batch_size, float))
 
@@ -67,7 +67,7 @@ class CriticalBatchSize(Report):
         )
         return "\n".join([headline, *self.caveats])
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         return {
             "batch_size": self.batch_sizes,
             "config": self.configs,

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.noise import as_draws
 from jaxsgd.diagnostics.point import Meter, Point
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.probes.moments import batch_gradient, chunk_size, moments
 from jaxsgd.training.problem import Problem, declared
 
@@ -62,7 +61,7 @@ class Unbiasedness(Report):
             "over rows, statistics of the batch, clipping, and rows in a fixed order."
         )
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         return {name: [value] for name, value in dataclasses.asdict(self).items()}
 
 
@@ -121,7 +120,11 @@ def check_unbiasedness(
 
 
 def _projections(
-    point: Point, batch_size: int, sampling: str, transform: Any, draws: int
+    point: Point,
+    batch_size: int,
+    sampling: str,
+    transform: Callable[[PyTree], PyTree] | None,
+    draws: int,
 ) -> tuple[jax.Array, ...]:
     """Batch and full gradients along the suspect direction, the full norm, and the rounding."""
     problem = point.problem

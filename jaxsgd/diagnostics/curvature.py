@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 
@@ -10,7 +9,7 @@ from jaxsgd import theory
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.point import Meter, Point
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.probes.lanczos import Eigenvalue, hessian_sharpness
 from jaxsgd.training.problem import Problem, draws_batches
 from jaxsgd.training.run import Run
@@ -53,7 +52,7 @@ class Sharpness(Report):
             )
         return f"Sharpness {self.value:.4g}, converged in {self.iterations} iterations."
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         return {
             "method": theory.METHODS,
             "momentum": [0.0 if method == "gd" else self.momentum for method in theory.METHODS],

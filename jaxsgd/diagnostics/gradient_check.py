@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsgd.core.checks import as_count
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.diagnostics.differences import slope
-from jaxsgd.diagnostics.objective import Objective
+from jaxsgd.diagnostics.objective import Leaves, Objective
 from jaxsgd.diagnostics.point import Point
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.training.problem import Problem
 
 _MOST_COORDINATES = 16  # A larger leaf is checked along random directions.
@@ -78,13 +79,13 @@ class GradientCheck(Report):
             f"{len(self.leaves)} leaves the gradient {_MEANINGS[self.status]}."
         )
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         gravest_first = sorted(self.leaves, key=lambda leaf: -_gravity(leaf)[0])
         return dict(zip(LeafCheck._fields, zip(*gravest_first, strict=True), strict=True))
 
 
 def check_gradient(
-    fn: Callable[[PyTree], Any] | Problem,
+    fn: Callable[[PyTree], ArrayLike] | Problem,
     params: PyTree = None,
     gradient: Callable[[PyTree], PyTree] | None = None,
     *,
@@ -150,12 +151,15 @@ class _Site:
     """The function and its gradient at one point."""
 
     def __init__(
-        self, value: Callable[..., Any], gradient: Callable[..., Any], leaves: list[Any]
+        self,
+        value: Callable[[Leaves], Any],
+        gradient: Callable[[Leaves], list[np.ndarray]],
+        leaves: Leaves,
     ) -> None:
         self._value, self._gradient, self._leaves = value, gradient, leaves
         centre = value(leaves)
         self._centre, self._grads = float(centre), gradient(leaves)
-        narrowest: Any = max([*leaves, np.asarray(centre)], key=_eps)
+        narrowest: Numeric = max([*leaves, np.asarray(centre)], key=_eps)
         self._eps, self.precision = _eps(narrowest), str(narrowest.real.dtype)
 
     def is_finite(self, index: int) -> bool:
@@ -233,7 +237,7 @@ def _widest(objective: Objective, native: _Site) -> Iterator[_Site]:
 
 
 def _directions(
-    leaf: jax.Array, count: int, rng: np.random.Generator
+    leaf: Numeric, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[str, np.ndarray, float]]:
     """Each direction's name and entries, and the size of the parameters that it moves."""
     values, units = _wide(leaf), (1, 1j) if np.iscomplexobj(leaf) else (1,)
@@ -255,17 +259,17 @@ def _gravity(check: LeafCheck) -> tuple[int, float]:
     return list(_MEANINGS).index(check.status), error / check.tolerance if check.tolerance else 0
 
 
-def _moved(leaf: Any, offset: np.ndarray) -> np.ndarray:
+def _moved(leaf: Numeric, offset: np.ndarray) -> np.ndarray:
     return np.asarray(np.asarray(leaf) + offset, leaf.dtype)
 
 
-def _wide(leaf: Any) -> np.ndarray:
+def _wide(leaf: Numeric) -> np.ndarray:
     return np.asarray(leaf, np.complex128 if np.iscomplexobj(leaf) else np.float64)
 
 
-def _size(values: Any) -> float:
+def _size(values: Numeric) -> float:
     return float(np.abs(_wide(values)).max(initial=0)) or 1.0
 
 
-def _eps(array: Any) -> float:
+def _eps(array: Numeric) -> float:
     return float(jnp.finfo(array.dtype).eps) if jnp.issubdtype(array.dtype, jnp.inexact) else 0.0

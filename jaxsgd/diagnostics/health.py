@@ -1,12 +1,11 @@
 """Say what went wrong in a run, from whatever it recorded."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from jaxsgd.diagnostics import symptoms
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.diagnostics.symptoms import Curves, Evidence, Unjudged
 from jaxsgd.results.result import Result
 from jaxsgd.training.run import Run
@@ -77,7 +76,7 @@ class Health(Report):
     def __repr__(self) -> str:
         return self._summary()  # The table would only repeat it.
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         def row(name: str) -> tuple[str, str, str, str]:
             if finding := self.findings.get(name):
                 return name, "found", finding.evidence, finding.remedy

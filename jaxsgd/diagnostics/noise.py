@@ -15,7 +15,7 @@ from jaxsgd.core.checks import as_count
 from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching, draw, drawn_gradient, over_keys, sized
 from jaxsgd.diagnostics.point import Meter, Point
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.probes import fixed_rows
 from jaxsgd.probes.moments import (
     NoExamples,
@@ -72,7 +72,7 @@ class GradientNoise(Report):
             f"{'rows' if self.exact else 'draws'}."
         )
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         variances, norms = list(self.variances.values()), list(self.squared_norms.values())
         return {
             "leaf": list(self.variances),
@@ -102,7 +102,7 @@ class BatchVariance(Report):
             return f"{subject}. The loss is not a mean over rows, so no formula predicts it."
         return f"{subject}, predicted from a per-example variance of {self.noise.variance:.4g}."
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         names = "batch_size", "measured", "standard_error", "predicted"
         return {name: getattr(self, name) for name in names}
 
@@ -214,7 +214,7 @@ def _leaf_moments(point: Point, draws: int | None) -> tuple[Any, ...]:
 
     They are exact over a table, or else estimated from draws.
     """
-    is_scaled = True
+    is_scaled: bool | jax.Array = True
     if draws is None or "batch_size" in declared(point.problem, "data"):
         several = sized(point, _SAMPLE)
         batch = fixed_rows(point.problem, _SAMPLE, draw(several, point.key, None, "replacement"))

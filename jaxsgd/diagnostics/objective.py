@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from jaxsgd.core.tracing import Compiled, Tracing, boundary
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.training.data import take_rows
 from jaxsgd.training.problem import draws_batches, is_traced
+
+Leaves = Sequence[Numeric]
 
 _ROWS = 64
 _NEEDS_VALUES = (
@@ -29,7 +33,7 @@ class Objective:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[[PyTree], ArrayLike],
         params: PyTree,
         gradient: Callable[[PyTree], PyTree] | None,
     ) -> None:
@@ -57,13 +61,15 @@ class Objective:
         return cls(functools.partial(_loss, point, batch), point.params, gradient)
 
     @contextlib.contextmanager
-    def compiled(self) -> Iterator[tuple[Callable[..., Any], Callable[..., list[np.ndarray]]]]:
+    def compiled(
+        self,
+    ) -> Iterator[tuple[Callable[[Leaves], ArrayLike], Callable[[Leaves], list[np.ndarray]]]]:
         """Yield the value and the gradient as functions of the leaves, compiled if they trace."""
         tracing = Tracing()
         handle = tracing.refer_to_object("<fn>", self._value)
-        programs: dict[Callable[..., Any], Compiled | None] = {}
+        programs: dict[Callable[..., object], Compiled | None] = {}
 
-        def run(function: Callable[..., Any], point: list[Any]) -> Any:
+        def run(function: Callable[..., Any], point: Leaves) -> Any:
             if function not in programs:
                 try:
                     programs[function] = tracing.compile(function, handle, point)[0]
@@ -72,7 +78,7 @@ class Objective:
             program = programs[function]
             return program(point) if program else function(self._value, jax.device_put(point))
 
-        def gradient(point: list[Any]) -> list[np.ndarray]:
+        def gradient(point: Leaves) -> list[np.ndarray]:
             if self._gradient is None:
                 return [np.asarray(leaf) for leaf in run(_gradient_of, point)]
             return self._match(self._gradient(self._build(jax.device_put(point))))
@@ -92,12 +98,14 @@ class Objective:
         return [np.asarray(found[name]) for name in self.names]
 
 
-def _build(structure: Any, fixed: list[Any], places: list[int], leaves: list[Any]) -> PyTree:
+def _build(structure: PyTreeDef, fixed: list[object], places: list[int], leaves: Leaves) -> PyTree:
     free = dict(zip(places, leaves, strict=True))
     return structure.unflatten(free.get(index, leaf) for index, leaf in enumerate(fixed))
 
 
-def _value(fn: Callable[..., Any], build: Callable[..., Any], leaves: list[Any]) -> Any:
+def _value(
+    fn: Callable[[PyTree], ArrayLike], build: Callable[[Leaves], PyTree], leaves: Leaves
+) -> ArrayLike:
     value = fn(build(leaves))
     is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
     if not is_number or jnp.ndim(value) or jnp.iscomplexobj(value):
@@ -107,11 +115,11 @@ def _value(fn: Callable[..., Any], build: Callable[..., Any], leaves: list[Any])
 
 
 @boundary(differentiated=True)
-def _value_of(function: Any, leaves: list[Any]) -> Any:
+def _value_of(function: Callable[[Leaves], ArrayLike], leaves: Leaves) -> ArrayLike:
     return function(leaves)
 
 
-def _gradient_of(function: Any, leaves: list[Any]) -> list[Any]:
+def _gradient_of(function: Callable[[Leaves], ArrayLike], leaves: Leaves) -> list[jax.Array]:
     return jax.grad(_value_of, 1)(function, leaves)
 
 

@@ -1,14 +1,15 @@
 """A problem at given parameters, and compiled measurements there."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsgd.core.tracing import Tracing
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import PyTree, Tree
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.problem import Problem, with_handles
 from jaxsgd.training.run import Run, require_params
@@ -24,10 +25,10 @@ class Point(NamedTuple):
     params: PyTree
     state: PyTree
     key: jax.Array
-    step: Any
+    step: jax.Array | np.int32
 
     @classmethod
-    def of(cls, problem: Problem, params: PyTree | Run, state: PyTree, seed: int) -> Self:
+    def of(cls, problem: Problem, params: PyTree | Run, state: PyTree, seed: ArrayLike) -> Self:
         """The end of a run, or the given parameters. What is left out is as `train` starts it."""
         if not isinstance(problem, Problem):
             raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
@@ -59,7 +60,9 @@ class Meter:
         self.tracing = Tracing()
         self._problem = with_handles(problem, self.tracing)
 
-    def __call__(self, function: Callable[..., Any], first: Point | Problem, *args: Any) -> Any:
+    def __call__(
+        self, function: Callable[..., Tree], first: Point | Problem, *args: object
+    ) -> Tree:
         """`function(first, *args)`, where all but floats and arrays are static arguments."""
         given = first._replace(problem=self._problem) if isinstance(first, Point) else self._problem
         with self.tracing, jax.default_matmul_precision("highest"):

@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxsgd.api import train
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.draws import check_batching
 from jaxsgd.diagnostics.point import Meter
-from jaxsgd.diagnostics.report import Report
+from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.diagnostics.series import jitter, running_median
 from jaxsgd.optimizers import sgd
 from jaxsgd.probes import Snapshot, fixed_rows
+from jaxsgd.spaces import Factory
 from jaxsgd.training.optimizer import as_optimizer, with_eval_params
 from jaxsgd.training.problem import Problem, with_batch_size
 from jaxsgd.training.records import Record
@@ -68,7 +70,7 @@ class RangeTest(Report):
     def __repr__(self) -> str:
         return self._summary()  # The first rows of the table are rates too small to matter.
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> Columns:
         return {
             "learning_rate": self.learning_rates,
             "loss": self.losses,
@@ -78,7 +80,7 @@ class RangeTest(Report):
 
 def range_test(
     problem: Problem,
-    factory: Callable[..., optax.GradientTransformation] = sgd,
+    factory: Factory = sgd,
     *,
     low: float = 1e-6,
     high: float = 1e2,
@@ -126,19 +128,28 @@ def range_test(
     return _read(np.geomspace(low, high, steps), np.asarray(run.history["fixed_loss"], float))
 
 
-def _ramped(factory: Callable[..., Any], log_low: float, growth: float) -> Any:
+def _ramped(factory: Factory, log_low: float, growth: float) -> optax.GradientTransformation:
     """The factory's optimizer, with a rate that follows the steps of the run.
 
     The optimizer's own count may not: under `optax.MultiSteps` it moves only now and then.
     """
 
-    def at(log_low: Any, growth: Any, step: Any) -> Any:
+    def at(
+        log_low: ArrayLike, growth: ArrayLike, step: ArrayLike
+    ) -> optax.GradientTransformationExtraArgs:
         return as_optimizer(factory(learning_rate=lambda _: jnp.exp(log_low + growth * step)))
 
-    def init(log_low: Any, growth: Any, params: PyTree) -> Any:
+    def init(log_low: ArrayLike, growth: ArrayLike, params: PyTree) -> optax.OptState:
         return jnp.int32(0), at(log_low, growth, 0).init(params)
 
-    def update(log_low: Any, growth: Any, grads: PyTree, state: Any, *args: Any, **kw: Any) -> Any:
+    def update(
+        log_low: ArrayLike,
+        growth: ArrayLike,
+        grads: PyTree,
+        state: tuple[jax.Array, optax.OptState],
+        *args: object,
+        **kw: object,
+    ) -> tuple[PyTree, optax.OptState]:
         updates, inner = at(log_low, growth, state[0]).update(grads, state[1], *args, **kw)
         return updates, (state[0] + 1, inner)
 

@@ -2,13 +2,15 @@
 
 import abc
 import html
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxsgd.core.display import text_table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Columns = Mapping[str, Collection[object]]
 
 _MOST_ROWS = 24
 
@@ -21,7 +23,7 @@ class Report(abc.ABC):
         """The finding, in a sentence or a few."""
 
     @abc.abstractmethod
-    def _columns(self) -> Mapping[str, Any]:
+    def _columns(self) -> Columns:
         """The table behind the finding, as named sequences of one length."""
 
     def to_frame(self) -> "pd.DataFrame":

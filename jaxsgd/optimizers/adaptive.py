@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import optax
+from jax.typing import ArrayLike
 
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.optimizers.hyperparameters import Average, Decay, Flag, NonNegative
 from jaxsgd.optimizers.numerics import abs_square, floor_eps, root
 from jaxsgd.optimizers.rates import LearningRate
@@ -41,11 +42,11 @@ class Adagrad(Rule):
     eps: NonNegative
     eps_in_sqrt: Flag
 
-    def accumulator(self, slot: str, param: Any) -> jax.Array:
+    def accumulator(self, slot: str, param: ArrayLike) -> jax.Array:
         zeros = super().accumulator(slot, param)
         return zeros + self.astype(zeros.dtype).initial_accumulator_value
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale, eps = -rate, floor_eps(self.eps, in_sqrt=self.eps_in_sqrt)
 
         def step(grad: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
@@ -63,7 +64,7 @@ class Rmsprop(Rule):
     eps: NonNegative
     eps_in_sqrt: Flag
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale = -rate
         eps = floor_eps(self.eps, in_sqrt=self.eps_in_sqrt)
 
@@ -80,7 +81,7 @@ class RmspropMomentum(Rmsprop):
 
     momentum: Decay
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         rmsprop_step = super().formula(rate, count)
 
         def step(grad: jax.Array, nu: jax.Array, trace: jax.Array) -> tuple[jax.Array, ...]:

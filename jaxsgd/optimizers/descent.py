@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.optimizers import rates
 from jaxsgd.optimizers.hyperparameters import Average, Decay, flag
 from jaxsgd.optimizers.rates import LearningRate
@@ -42,7 +42,7 @@ class NesterovState(NamedTuple):
 class Sgd(Rule):
     State = SgdState
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale = -rate
         return lambda grad: (grad * scale,)
 
@@ -53,7 +53,7 @@ class HeavyBall(Rule):
 
     momentum: Decay
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale = -rate
 
         def step(grad: jax.Array, trace: jax.Array) -> tuple[jax.Array, ...]:
@@ -69,7 +69,7 @@ class Momentum(Rule):
 
     decay: Average
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale = -rate
 
         def step(grad: jax.Array, ema: jax.Array) -> tuple[jax.Array, ...]:
@@ -85,7 +85,7 @@ class Nesterov(Rule):
 
     momentum: Decay
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         scale = -rate
 
         def step(grad: jax.Array, trace: jax.Array) -> tuple[jax.Array, ...]:
@@ -98,7 +98,9 @@ class Nesterov(Rule):
         state = super().init(params)
         return state._replace(look_ahead=jax.tree.map(jnp.zeros_like, state.next_rate))
 
-    def update(self, updates: PyTree, state: Any, params: PyTree) -> tuple[PyTree, NesterovState]:
+    def update(
+        self, updates: PyTree, state: NesterovState, params: PyTree
+    ) -> tuple[PyTree, NesterovState]:
         used = rates.evaluate(self.learning_rate, state.count)
         look_ahead = jax.tree.map(lambda rate: rate * self.momentum, used)
         updates, state = super().update(updates, state, params)

@@ -11,6 +11,8 @@ import numpy as np
 from jax.tree_util import GetAttrKey, Partial
 from jax.typing import DTypeLike
 
+from jaxsgd.core.trees import Numeric, PyTree
+
 _COARSE_STEPS = 1000  # A difference of fewer rounding steps than this is off by 0.05% or more.
 
 
@@ -38,11 +40,11 @@ class Bounds(NamedTuple):
 class Weights(NamedTuple):
     """The weights of a moving average: β for the `old` value and 1 − β for the `new` one."""
 
-    old: Any
-    new: Any
+    old: Numeric
+    new: Numeric
 
     @classmethod
-    def of(cls, name: str, decay: Any, dtype: DTypeLike) -> Self:
+    def of(cls, name: str, decay: Numeric | float, dtype: DTypeLike) -> Self:
         """Round a decay to `dtype`.
 
         The new weight comes from the rounded decay, so that the two add up to 1. Very close to 1
@@ -57,21 +59,21 @@ class Weights(NamedTuple):
         return cls(old, where(exact < _COARSE_STEPS * step, exact, 1 - old)[()])
 
 
-def _average(name: str, decay: Any) -> Any:
+def _average(name: str, decay: Numeric | float) -> Numeric | float:
     return below_one(name, decay)
 
 
-def _is_length(x: Any) -> Any:
+def _is_length(x: float | np.ndarray) -> bool | np.ndarray:
     return (x >= 1) & (x < math.inf)
 
 
-def _is_real_array(value: Any) -> bool:
+def _is_real_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | jax.Array) and (
         jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
     )
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Returns `value` if it is a plain boolean."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(
@@ -104,13 +106,13 @@ Growth = Annotated[Any, Bounds("finite and at least 1", lambda x: (x >= 1) & (x 
 Flag = Annotated[bool, flag]
 
 
-def as_pytree(value: Any) -> Any:
+def as_pytree(value: object) -> PyTree:
     """Turns a plain function into a pytree with no leaves, so that it can cross `jit`."""
     is_function = callable(value) and jax.tree_util.all_leaves([value])
     return Partial(value) if is_function else value
 
 
-def as_scalar(name: str, value: Any, dtype: DTypeLike) -> Any:
+def as_scalar(name: str, value: Numeric | float, dtype: DTypeLike) -> Numeric:
     """Rounds a number to `dtype`, on the host unless it is already a JAX array."""
     if np.shape(value):
         raise ValueError(
@@ -156,16 +158,16 @@ class Parameterized:
                 fields[name] = Weights.of(name, fields[name], dtype)
         return self._unchecked(fields.items())
 
-    def _flatten(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[bool, ...]]:
+    def _flatten(self) -> tuple[list[tuple[GetAttrKey, PyTree]], tuple[bool, ...]]:
         children = [(GetAttrKey(name), getattr(self, name)) for name in self._dynamic]
         return children, tuple(getattr(self, name) for name in self._static)
 
     @classmethod
-    def _unflatten(cls, flags: tuple[bool, ...], children: Iterable[Any]) -> Self:
+    def _unflatten(cls, flags: tuple[bool, ...], children: Iterable[object]) -> Self:
         return cls._unchecked(zip(cls._static + cls._dynamic, (*flags, *children), strict=True))
 
     @classmethod
-    def _unchecked(cls, fields: Iterable[tuple[str, Any]]) -> Self:
+    def _unchecked(cls, fields: Iterable[tuple[str, object]]) -> Self:
         record = object.__new__(cls)
         vars(record).update(fields)
         return record

@@ -76,7 +76,7 @@ def nesterov_iterate(params: PyTree, opt_state: optax.OptState) -> PyTree:
     return params
 
 
-def _step_back(params: PyTree, state: NesterovState, scale: Any) -> PyTree:
+def _step_back(params: PyTree, state: NesterovState, scale: float | jax.Array) -> PyTree:
     trace = jax.tree.map(lambda v: None if _is_masked(v) else v, state.trace, is_leaf=_is_masked)
     velocities, structure = trees.flatten(trace)
     distances = trees.spread("learning_rate", state.look_ahead, trace)
@@ -88,13 +88,13 @@ def _step_back(params: PyTree, state: NesterovState, scale: Any) -> PyTree:
     )
 
 
-def _shift(param: Any, offset: jax.Array) -> Any:
+def _shift(param: PyTree, offset: jax.Array) -> PyTree:
     return jax.tree.map(lambda array: optax.apply_updates(array, offset), param)  # Keeps any box.
 
 
 def _find(
-    node: Any, where: str = "", scale: Any = 1.0, *, injected: bool = True
-) -> Iterator[tuple[str, Any, Any]]:
+    node: optax.OptState, where: str = "", scale: float | jax.Array = 1.0, *, injected: bool = True
+) -> Iterator[tuple[str, optax.OptState, float | jax.Array]]:
     """Yields each state that holds a rate, with its path and the plateau factor that follows it."""
     if "next_rate" in getattr(node, "_fields", ()) or (injected and _is_injected(node)):
         yield where, jax.tree.map(_unbox, node, is_leaf=_is_box), scale
@@ -107,11 +107,11 @@ def _find(
             yield from _find(child, where + keystr(path), scale, injected=injected)
 
 
-def _is_injected(node: Any) -> bool:
+def _is_injected(node: optax.OptState) -> bool:
     return "hyperparams" in getattr(node, "_fields", ()) and "learning_rate" in node.hyperparams
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     """Whether `node` stands in for an array, as the variables of Flax NNX do."""
     return callable(getattr(node, "__jax_array__", None))
 
@@ -120,5 +120,5 @@ def _unbox(node: Any) -> Any:
     return node.__jax_array__() if _is_box(node) else node
 
 
-def _is_masked(node: Any) -> bool:
+def _is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers import trees
@@ -43,7 +44,7 @@ def _is_bias_or_norm(path: KeyPath) -> bool:
     return re.search(r"((^|/)(bias|scale)|norm[_\d]*(/[^/]+)?)$", name) is not None
 
 
-def select(mask: Mask, params: PyTree, grads: PyTree) -> list[Any]:
+def select(mask: Mask, params: PyTree, grads: PyTree) -> list[ArrayLike | None]:
     """For each leaf of `grads`, its parameter if the mask selects it, and `None` if not."""
     # A mask made from a callable model is callable too, but it is a tree and not a function.
     if callable(mask) and type(mask) is not type(params):
@@ -58,7 +59,7 @@ def select(mask: Mask, params: PyTree, grads: PyTree) -> list[Any]:
     ]
 
 
-def _keep(choice: Any, param: Any) -> Any:
+def _keep(choice: Any, param: ArrayLike) -> ArrayLike | None:
     if choice is None or isinstance(choice, bool | np.bool_):
         return param if choice else None
     if getattr(choice, "dtype", None) != np.bool_ or choice.shape not in ((), np.shape(param)):

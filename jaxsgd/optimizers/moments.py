@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.optimizers.hyperparameters import Average, Decay, NonNegative
 from jaxsgd.optimizers.masks import Mask, select
 from jaxsgd.optimizers.numerics import abs_square, bias_correction, floor_eps, root
@@ -31,7 +32,7 @@ class Adam(Rule):
     b2: Average
     eps: NonNegative
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         # η·(m/c₁) / (√(v/c₂) + ε) = (η√c₂/c₁)·m / (√v + ε√c₂), so the corrections cost nothing
         # per element.
         t = count.astype(rate.dtype)
@@ -51,7 +52,7 @@ class AdamW(Adam):
     weight_decay: NonNegative
     mask: Mask
 
-    def operands(self, params: PyTree, grads: PyTree) -> list[list[Any]]:
+    def operands(self, params: PyTree, grads: PyTree) -> list[list[ArrayLike | None]]:
         if params is None and grads is not None:
             raise ValueError(
                 "adamw was given no params, but weight decay needs them. Call "
@@ -59,11 +60,11 @@ class AdamW(Adam):
             )
         return [select(self.mask, params, grads)]
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         adam_step, shrink = super().formula(rate, count), rate * self.weight_decay
 
         def step(
-            grad: jax.Array, mu: jax.Array, nu: jax.Array, decayed: Any
+            grad: jax.Array, mu: jax.Array, nu: jax.Array, decayed: ArrayLike | None
         ) -> tuple[jax.Array, ...]:
             update, mu, nu = adam_step(grad, mu, nu)
             if decayed is not None:

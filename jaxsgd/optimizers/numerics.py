@@ -1,10 +1,10 @@
 """The arithmetic of adaptive methods, made safe at zero without slowing the forward pass."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxsgd.core.trees import Numeric
 
 
 def abs_square(x: jax.Array) -> jax.Array:
@@ -32,19 +32,21 @@ def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[ja
 
 
 @jax.custom_jvp
-def bias_correction(weight: Any, count: jax.Array) -> jax.Array:
+def bias_correction(weight: Numeric, count: jax.Array) -> jax.Array:
     """1 − (1 − weight)^count for count ≥ 1, with no cancellation when `weight` is small."""
     return -lax.expm1(count * lax.log1p(-weight))
 
 
 @bias_correction.defjvp
-def _bias_correction_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _bias_correction_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     # Differentiating through the logarithm gives NaN at a weight of 1. The count is a constant.
     (weight, count), (d_weight, _) = primals, tangents
     return bias_correction(weight, count), count * (1 - weight) ** (count - 1) * d_weight
 
 
-def floor_eps(eps: Any, *, in_sqrt: bool = False) -> jax.Array:
+def floor_eps(eps: Numeric, *, in_sqrt: bool = False) -> jax.Array:
     """Raises `eps` to where squares underflow, so that even eps = 0 never divides by zero."""
     tiny = jnp.finfo(eps.dtype).tiny
     return lax.max(eps, tiny if in_sqrt else eps.dtype.type(tiny**0.5))

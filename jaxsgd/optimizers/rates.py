@@ -4,19 +4,20 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import Partial, keystr
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.hyperparameters import Parameterized, as_pytree, as_scalar, non_negative
 
 
-def number_or_schedule(name: str, value: Any) -> Any:
+def number_or_schedule(name: str, value: object) -> optax.ScalarOrSchedule:
     """Returns `value` if it is a function of the step or a valid constant rate."""
     return as_pytree(value) if callable(value) else non_negative(name, value)
 
 
-def _is_schedule(node: Any) -> bool:
+def _is_schedule(node: object) -> bool:
     # `callable` would not do: the nodes of an Equinox model are callable too.
     return isinstance(node, Parameterized | Partial)
 
@@ -45,7 +46,7 @@ class per_leaf(Parameterized):
     rates: Annotated[PyTree, _tree_of_rates]
 
 
-def _learning_rate(name: str, value: Any) -> Any:
+def _learning_rate(name: str, value: object) -> optax.ScalarOrSchedule | per_leaf:
     if isinstance(value, dict | list | tuple):
         raise TypeError(
             f"{name} is a {type(value).__name__}, but it must be a number or a schedule. For a "
@@ -58,7 +59,7 @@ Rate = Annotated[Any, number_or_schedule]
 LearningRate = Annotated[Any, _learning_rate]
 
 
-def evaluate(learning_rate: LearningRate, step: Any) -> PyTree:
+def evaluate(learning_rate: LearningRate, step: ArrayLike) -> PyTree:
     """The rate at `step`: a number, or for `per_leaf` a tree of numbers."""
     if isinstance(learning_rate, per_leaf):
         return jax.tree.map(

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import KeyPath, Partial, keystr
+from jax.typing import ArrayLike
 
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 from jaxsgd.optimizers import rates, trees
 from jaxsgd.optimizers.hyperparameters import Parameterized, as_scalar
 from jaxsgd.optimizers.rates import LearningRate
@@ -32,30 +33,32 @@ class Rule(Parameterized):
 
     learning_rate: LearningRate
 
-    def accumulator(self, slot: str, param: Any) -> jax.Array:
+    def accumulator(self, slot: str, param: ArrayLike) -> jax.Array:
         """The initial value of a slot for one leaf: zeros of at least float32, sharded like it."""
         precision = _real_dtype if slot in _SQUARED_MAGNITUDES else _working_dtype
         return jnp.zeros_like(param, precision(jnp.result_type(param)))
 
-    def formula(self, rate: Any, count: jax.Array) -> LeafStep:
+    def formula(self, rate: Numeric, count: jax.Array) -> LeafStep:
         """Does one step's scalar work and returns `(grad, *slots) -> (update, *slots)`.
 
         `count` includes this step. `rate` and the fields of `self` are in the working dtype.
         """
         raise NotImplementedError
 
-    def operands(self, params: PyTree, grads: PyTree) -> list[list[Any]]:
+    def operands(self, params: PyTree, grads: PyTree) -> list[list[ArrayLike | None]]:
         """Further arguments of the formula, each as a list over the leaves of `grads`."""
         return []
 
-    def init(self, params: PyTree) -> Any:
+    def init(self, params: PyTree) -> optax.OptState:
         dtypes = {trees.float_dtype("params", *leaf) for leaf in jax.tree.leaves_with_path(params)}
         slots = {name: jax.tree.map(partial(self.accumulator, name), params) for name in self.slots}
         count = jnp.zeros((), jnp.int32)
         widest = np.result_type(np.float32, *map(_real_dtype, dtypes))
         return self.State(count, self._stored_rate(count, widest), **slots)
 
-    def update(self, updates: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+    def update(
+        self, updates: PyTree, state: optax.OptState, params: PyTree
+    ) -> tuple[PyTree, optax.OptState]:
         grads, structure = trees.flatten(updates)
         count = optax.safe_increment(state.count)
         # The rate comes from `self`, never from the state: injection and resuming replace it.
@@ -70,7 +73,9 @@ class Rule(Parameterized):
 
         formulas: dict[tuple[int, np.dtype], LeafStep] = {}  # Leaves share their scalar work.
 
-        def step(path: KeyPath, grad: Any, rate: Any, *arguments: Any) -> tuple[Any, ...]:
+        def step(
+            path: KeyPath, grad: ArrayLike | None, rate: Numeric | float | None, *arguments: Any
+        ) -> tuple[jax.Array | None, ...]:
             slots = arguments[: len(columns)]
             if grad is None:
                 return None, *slots
@@ -108,10 +113,10 @@ class Rule(Parameterized):
         return rates.as_arrays(rates.evaluate(self.learning_rate, count), dtype)
 
 
-def is_built_in(optimizer: Any) -> bool:
+def is_built_in(optimizer: optax.GradientTransformation) -> bool:
     """Whether a transformation is one of ours, and holds no function of anyone else's."""
 
-    def is_ours(node: Any) -> bool:
+    def is_ours(node: object) -> bool:
         if isinstance(node, Partial):
             return node.func in (_init, _update)
         return not isinstance(node, Parameterized) or type(node).__module__.startswith("jaxsgd.")
@@ -122,22 +127,27 @@ def is_built_in(optimizer: Any) -> bool:
     return all(map(is_ours, jax.tree.leaves(optimizer, lambda node: not is_ours(node))))
 
 
-def _init(rule: Rule, params: PyTree) -> Any:
+def _init(rule: Rule, params: PyTree) -> optax.OptState:
     return rule.init(params)
 
 
 def _update(
-    rule: Rule, /, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-) -> tuple[PyTree, Any]:
+    rule: Rule,
+    /,
+    updates: PyTree,
+    state: optax.OptState,
+    params: PyTree = None,
+    **extra_args: object,
+) -> tuple[PyTree, optax.OptState]:
     return rule.update(updates, state, params)
 
 
-def rate_dtype(state: Any) -> np.dtype:
+def rate_dtype(state: optax.OptState) -> np.dtype:
     """The dtype that `init` chose for the scalars of `state`."""
     return jnp.result_type(np.float32, *jax.tree.leaves(state.next_rate))
 
 
-def cast(x: Any, dtype: np.dtype) -> jax.Array:
+def cast(x: ArrayLike, dtype: np.dtype) -> jax.Array:
     """`x` as a JAX array of `dtype`, at no cost in tracing if it already is one."""
     return x if isinstance(x, jax.Array) and x.dtype == dtype else jnp.asarray(x, dtype)
 
@@ -150,7 +160,7 @@ def _real_dtype(dtype: np.dtype) -> np.dtype:
     return np.finfo(_working_dtype(dtype)).dtype
 
 
-def _check_against_param(path: KeyPath, grad: Any, param: Any) -> None:
+def _check_against_param(path: KeyPath, grad: ArrayLike | None, param: ArrayLike | None) -> None:
     if grad is None:
         return
     trees.check_shape(path, grad, param)

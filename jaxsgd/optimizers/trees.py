@@ -5,23 +5,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.typing import ArrayLike
 
 from jaxsgd.core.trees import PyTree
 
-Structure = Any  # A PyTreeDef, whose methods JAX does not annotate.
 
-
-def flatten(tree: PyTree) -> tuple[list[tuple[KeyPath, Any]], Structure]:
+def flatten(tree: PyTree) -> tuple[list[tuple[KeyPath, Any]], PyTreeDef]:
     """The paths and leaves of a tree, and its structure. `None` counts as a leaf."""
     return jax.tree.flatten_with_path(tree, _is_none)
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None
 
 
-def float_dtype(name: str, path: KeyPath, leaf: Any) -> np.dtype:
+def float_dtype(name: str, path: KeyPath, leaf: object) -> np.dtype:
     """The dtype of a leaf, which must be real or complex floating point."""
     if isinstance(leaf, float | complex):
         return jnp.result_type(leaf)
@@ -34,7 +33,7 @@ def float_dtype(name: str, path: KeyPath, leaf: Any) -> np.dtype:
     )
 
 
-def align(name: str, tree: PyTree, structure: Structure) -> list[Any]:
+def align(name: str, tree: PyTree, structure: PyTreeDef) -> list[PyTree]:
     """What `tree` holds at each leaf of the gradients, whose structure is given."""
     try:
         return structure.flatten_up_to(tree)
@@ -45,7 +44,7 @@ def align(name: str, tree: PyTree, structure: Structure) -> list[Any]:
         ) from None
 
 
-def check_shape(path: KeyPath, grad: Any, expected: Any) -> None:
+def check_shape(path: KeyPath, grad: ArrayLike, expected: ArrayLike | None) -> None:
     """Refuses a gradient that would broadcast against its parameter or accumulator."""
     if expected is None or np.shape(grad) != np.shape(expected):
         found = "is None" if expected is None else f"has shape {np.shape(expected)}"

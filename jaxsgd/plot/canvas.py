@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.lines import Line2D
 
-Legend = list[tuple[Any, str]]
+Legend = list[tuple[object, str]]
 CROSS: dict[str, Any] = {"marker": "x", "linestyle": "none", "markeredgewidth": 1.5, "zorder": 5}
 STAR: dict[str, Any] = {
     "marker": "*",
@@ -26,13 +26,13 @@ _LEGEND_LINES = 26
 _PAD = 0.07  # Inches above the axes, enough for a cross on their edge.
 
 
-def axes(ax: Axes | None, size: tuple[float, float] = (8.5, 4.8), **options: Any) -> Any:
+def axes(ax: Axes | None, size: tuple[float, float] = (8.5, 4.8), **options: object) -> Any:
     """The given axes, or those of a new figure."""
     return panels(None if ax is None else [ax], 1, size, **options)[0]
 
 
 def panels(
-    given: Iterable[Axes] | None, count: int, size: tuple[float, float], **options: Any
+    given: Iterable[Axes] | None, count: int, size: tuple[float, float], **options: object
 ) -> list[Axes]:
     """The given axes, or `count` of them side by side in a new figure."""
     from matplotlib.axes import Axes
@@ -92,7 +92,7 @@ def diverged_key() -> tuple[Line2D, str]:
     return key(color=GREY, **CROSS), "divergence"
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+def legend(ax: Axes, entries: Sequence[tuple[object, str]]) -> None:
     """Beside the axes if they have a figure to themselves that makes room, and otherwise inside."""
     if not entries:
         return
@@ -117,7 +117,7 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
         text.set_parse_math(False)
 
 
-def legend_above(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+def legend_above(ax: Axes, entries: Sequence[tuple[object, str]]) -> None:
     """In one row, for axes that have no room inside or beside them."""
     if entries:
         handles, texts = zip(*entries, strict=True)

@@ -17,8 +17,10 @@ from jaxsgd.training.problem import Problem
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
     from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
     from matplotlib.contour import ContourSet
     from matplotlib.lines import Line2D
+    from mpl_toolkits.mplot3d import Axes3D
 
 _LEVELS = 14
 _CLEARANCE = 0.04  # What a contour's label needs around it, as a share of the axes.
@@ -112,7 +114,7 @@ def _draw(ax: Axes, loss_surface: LossSurface) -> list[Line2D]:
     return lines
 
 
-def _shades() -> Any:
+def _shades() -> Colormap:
     """Pale greys, which leave colour to the paths."""
     from matplotlib.colors import LinearSegmentedColormap
 
@@ -172,7 +174,7 @@ def _fill_in(track: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(even, along, x) for x in track.T], axis=1)
 
 
-def _draw_surface(space: Any, loss_surface: LossSurface) -> None:
+def _draw_surface(space: Axes3D, loss_surface: LossSurface) -> None:
     space.computed_zorder = False  # Or the surface would hide the paths that lie on it.
     heights = np.where(np.isfinite(loss_surface.heights), loss_surface.heights, np.nan)
     space.plot_surface(

@@ -119,7 +119,7 @@ def _varies(column: np.ndarray) -> bool:
     return bool((column != column[:1]).any() and (column == column).any())
 
 
-def _require_record(name: str, history: Mapping[Any, Any]) -> None:
+def _require_record(name: str, history: Mapping[Any, object]) -> None:
     if name not in history:
         advice = "Evaluation metrics are named <set>_<metric> and need eval_data"
         if name == "path":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +29,7 @@ class Scale(NamedTuple):
     threshold: float = 1.0
 
     @classmethod
-    def of(cls, values: Any, kind: str | None = None) -> Self:
+    def of(cls, values: ArrayLike, kind: str | None = None) -> Self:
         """Logarithmic if the finite values span decades, with a linear part if some are zero."""
         if kind not in (None, *_SCALES):
             raise ValueError(f"the scale must be one of {_SCALES} or None, got {kind!r}.")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsgd.plot import canvas
 from jaxsgd.plot.palette import BLACK, GREY, styles
@@ -146,7 +147,7 @@ def heatmap(
     x: str | None = None,
     y: str | None = None,
     *,
-    boundary: Callable[[np.ndarray], Any] | None = None,
+    boundary: Callable[[np.ndarray], ArrayLike] | None = None,
     tune: bool = False,
     mode: str | None = None,
     at: str = "last",

@@ -13,7 +13,6 @@ recorded under the function's name.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -232,7 +231,9 @@ def fixed_rows(problem: Problem, rows: int | None, batch: PyTree = None) -> PyTr
     return take_rows(problem.data, sampler.batches(0, sampler.cursor(0), 1)[0])
 
 
-def _measure(name: str, function: Callable[..., Any], per_leaf: bool, *trees: PyTree) -> Record:
+def _measure(
+    name: str, function: Callable[..., jax.Array], per_leaf: bool, *trees: PyTree
+) -> Record:
     leaves = _by_path(name, jax.tree.map(function, *trees)) if per_leaf else {}
     return leaves | {name: function(*trees)}
 

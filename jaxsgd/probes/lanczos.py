@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def hessian_sharpness(
     key: jax.Array,
     *,
     iterations: int,
-    tolerance: Any,
+    tolerance: float | jax.Array,
     chunk_size: int,
 ) -> Eigenvalue:
     """The largest eigenvalue of the Hessian of the loss of `batch`, in float32 or wider.
@@ -87,7 +87,10 @@ def hessian_sharpness(
 
 
 def largest_eigenvalue(
-    product: Callable[[PyTree], PyTree], start: PyTree, iterations: int, tolerance: Any
+    product: Callable[[PyTree], PyTree],
+    start: PyTree,
+    iterations: int,
+    tolerance: float | jax.Array,
 ) -> Eigenvalue:
     """The rightmost eigenvalue of a symmetric operator, to a relative `tolerance`.
 

@@ -1,7 +1,7 @@
 """The mean and variance of per-example gradients, as a pure function in bounded memory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,9 @@ def require_examples(
         )
 
 
-def is_mean(problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
+def is_mean(
+    problem: Problem, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
+) -> jax.Array:
     """Whether a batch's loss is the mean of its rows' losses, and not their sum or a multiple."""
     rows = count_rows(batch)
 
@@ -124,7 +126,7 @@ def moments(function: Callable[[PyTree], PyTree], items: PyTree, most: int) -> M
             jax.tree.map(lambda leaf: _squared_norm(leaf) / len(leaf), offsets),
         )
 
-    def add(totals: PyTree, start: Any, size: int = size) -> tuple[PyTree, None]:
+    def add(totals: PyTree, start: int | jax.Array, size: int = size) -> tuple[PyTree, None]:
         chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), items)
         return optax.tree.add_scale(totals, size / count, about_shift(function(chunk))), None
 

@@ -1,13 +1,12 @@
 """Pass or fail against hours studied: a logistic regression with two parameters."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsgd.problems.inputs import as_numbers
-from jaxsgd.problems.losses import classification_metrics, cross_entropy
+from jaxsgd.problems.losses import Batch, classification_metrics, cross_entropy
 from jaxsgd.problems.preparation import Scaler
 from jaxsgd.training.problem import Problem
 
@@ -56,9 +55,9 @@ def study_hours(name: str = "simple", *, start: Sequence[float] = (0.0, 0.0)) ->
     return Problem(lambda key: {"w": w, "b": b}, _loss, rows, {"full": rows}, _evaluate)
 
 
-def _loss(params: Any, batch: Any) -> jax.Array:
+def _loss(params: dict[str, jax.Array], batch: Batch) -> jax.Array:
     return cross_entropy(params["w"] * batch[0] + params["b"], batch[1])
 
 
-def _evaluate(params: Any, batch: Any) -> dict[str, jax.Array]:
+def _evaluate(params: dict[str, jax.Array], batch: Batch) -> dict[str, jax.Array]:
     return classification_metrics(params["w"] * batch[0] + params["b"], batch[1])

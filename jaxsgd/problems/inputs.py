@@ -1,12 +1,20 @@
 """Read features, targets and labels in the forms that people have them."""
 
 import numbers
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy.sparse import sparray, spmatrix
+
+Tabular: TypeAlias = "ArrayLike | pd.DataFrame | sparray | spmatrix"
 
 
-def as_numbers(values: Any, name: str) -> np.ndarray:
+def as_numbers(values: Tabular, name: str) -> np.ndarray:
     """Rows of finite numbers, in float64."""
     dense = values.toarray() if hasattr(values, "toarray") else values
     try:
@@ -32,7 +40,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def as_features(x: Any, name: str, columns: tuple[Any, ...] | None = None) -> np.ndarray:
+def as_features(x: Any, name: str, columns: tuple[Hashable, ...] | None = None) -> np.ndarray:
     """A matrix with one row per example. A table's columns are put in the order of `columns`."""
     own = column_names(x)
     if own and columns and own != columns:
@@ -46,17 +54,17 @@ def as_features(x: Any, name: str, columns: tuple[Any, ...] | None = None) -> np
     return array.reshape(len(array), -1)
 
 
-def column_names(x: Any) -> tuple[Any, ...] | None:
+def column_names(x: Tabular) -> tuple[Hashable, ...] | None:
     return tuple(x.columns) if hasattr(x, "columns") else None
 
 
-def as_targets(y: Any, name: str, columns: tuple[Any, ...] | None = None) -> np.ndarray:
+def as_targets(y: Tabular, name: str, columns: tuple[Hashable, ...] | None = None) -> np.ndarray:
     """Regression targets, with shape (n,) for one target and (n, k) for several."""
     array = as_features(y, name, columns if columns and len(columns) > 1 else None)
     return array[:, 0] if array.shape[1] == 1 else array
 
 
-def as_labels(y: Any, name: str) -> np.ndarray:
+def as_labels(y: ArrayLike, name: str) -> np.ndarray:
     """One class label per row: whole numbers, booleans or text."""
     # NumPy would turn the NaN in a list of strings into a class called "nan".
     labels = np.asarray(_unmasked(y), object if isinstance(y, list | tuple) else None)
@@ -77,7 +85,7 @@ def as_labels(y: Any, name: str) -> np.ndarray:
     return labels
 
 
-def find_classes(labels: np.ndarray, classes: Any) -> np.ndarray:
+def find_classes(labels: np.ndarray, classes: ArrayLike | None) -> np.ndarray:
     """The classes in the order of the model's outputs: as given, or else those seen, sorted."""
     if classes is None:
         found = np.unique(labels)
@@ -114,7 +122,7 @@ def _require_rows(array: np.ndarray, name: str) -> None:
         raise ValueError(f"{name} has shape {array.shape}. It needs one or more rows of values.")
 
 
-def _unmasked(values: Any) -> Any:
+def _unmasked(values: ArrayLike) -> ArrayLike:
     """NaN in place of masked entries, whose hidden values `np.asarray` would bring back."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.where(values.mask, np.nan, values.data.astype(object))
@@ -123,7 +131,7 @@ def _unmasked(values: Any) -> Any:
 
 @np.errstate(invalid="ignore")  # Python may raise this flag when it compares NaN.
 def _is_missing(values: np.ndarray) -> np.ndarray:
-    def missing(value: Any) -> bool:
+    def missing(value: object) -> bool:
         try:
             return value is None or bool(value != value)
         except TypeError:  # pandas.NA has no truth value.

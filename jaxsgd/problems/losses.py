@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+Batch = tuple[jax.Array, jax.Array]  # The inputs, and their targets or labels.
+
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """From one logit per row for two classes, or from one per row and class."""

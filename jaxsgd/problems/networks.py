@@ -1,7 +1,6 @@
 """Dense networks. With no hidden layer, a network is a linear model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxsgd.core.fingerprint import label
 from jaxsgd.core.trees import PyTree
 
 Function = str | Callable[..., jax.Array]
+Layer = dict[str, jax.Array]
 
 _NOTE = "activation: "
 INITIALIZERS = {
@@ -28,7 +28,9 @@ ACTIVATIONS = {
 }
 
 
-def choose(name: str, value: Function, known: Mapping[str, Any]) -> Callable[..., jax.Array]:
+def choose(
+    name: str, value: Function, known: Mapping[str, Callable[..., jax.Array]]
+) -> Callable[..., jax.Array]:
     """The function that `value` is or names."""
     if callable(value):
         return value
@@ -42,8 +44,8 @@ def as_widths(hidden: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def dense(
-    key: jax.Array, inputs: int, outputs: tuple[int, ...], init: Function, scale: Any
-) -> dict[str, jax.Array]:
+    key: jax.Array, inputs: int, outputs: tuple[int, ...], init: Function, scale: float | jax.Array
+) -> Layer:
     """One layer. With `outputs=()` it gives one number per row, which no label broadcasts with."""
     w = choose("init", init, INITIALIZERS)(
         key, (inputs, *(outputs or (1,))), jnp.result_type(float)
@@ -59,7 +61,9 @@ def forward(params: PyTree, x: jax.Array, activation: Function = "relu") -> jax.
     return _affine(last, x)
 
 
-def note_activation(layers: list[dict[str, Any]], activation: Function) -> list[dict[str, Any]]:
+def note_activation(
+    layers: list[Layer], activation: Function
+) -> list[Mapping[str, jax.Array | None]]:
     """Write the activation into the parameters, so that they are never used with another.
 
     It is a key with no array, which JAX, Optax and stores all carry along.
@@ -67,7 +71,7 @@ def note_activation(layers: list[dict[str, Any]], activation: Function) -> list[
     return [*layers[:-1], layers[-1] | {_NOTE + _name(activation): None}]
 
 
-def penalize(loss: jax.Array, params: PyTree, l2: Any) -> jax.Array:
+def penalize(loss: jax.Array, params: PyTree, l2: float | jax.Array | None) -> jax.Array:
     """Add `l2 / 2` times the squared weights. Biases go free, and `None` adds no work."""
     if l2 is None:
         return loss
@@ -81,7 +85,7 @@ def _name(activation: Function) -> str:
     return next(names, None) or f"function {label(activation)}"
 
 
-def _activation(last: Mapping[str, Any], given: Function) -> Callable[..., jax.Array]:
+def _activation(last: Mapping[str, object], given: Function) -> Callable[..., jax.Array]:
     """The activation that the parameters name, if they do, and otherwise the given one."""
     noted = next((key.removeprefix(_NOTE) for key in last if key.startswith(_NOTE)), None)
     if noted in (None, _name(given)):

@@ -2,16 +2,18 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Hashable
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxsgd.problems.inputs import as_features, column_names
+from jaxsgd.problems.inputs import Tabular, as_features, column_names
 from jaxsgd.training.sampling import as_seed
 
 Rows = tuple[np.ndarray, np.ndarray]
+Validation = float | tuple[Tabular, ArrayLike] | list[Tabular] | None
 SCALINGS = ("standard", "minmax", None)
 _HALVES = np.float16, jnp.bfloat16
 
@@ -27,10 +29,10 @@ class Scaler:
 
     shift: np.ndarray
     scale: np.ndarray
-    columns: tuple[Any, ...] | None = None
+    columns: tuple[Hashable, ...] | None = None
 
     @classmethod
-    def fit(cls, x: Any, scaling: str | None = "standard") -> Self:
+    def fit(cls, x: Tabular, scaling: str | None = "standard") -> Self:
         """Fit `"standard"` (mean 0 and variance 1), `"minmax"` (from 0 to 1) or no scaling."""
         if scaling not in SCALINGS:
             raise ValueError(f"scaling must be one of {SCALINGS}, got {scaling!r}.")
@@ -44,7 +46,7 @@ class Scaler:
         )  # Not as 0.1 + 0.2 and 0.3 do.
         return cls(np.where(varies, shift, low), np.where(varies, scale, 1.0), columns)
 
-    def __call__(self, x: Any, name: str = "x") -> np.ndarray:
+    def __call__(self, x: Tabular, name: str = "x") -> np.ndarray:
         """Scale rows of raw features."""
         x = as_features(x, name, self.columns)
         if x.shape[1] != len(self.shift):
@@ -56,7 +58,7 @@ class Scaler:
         return np.divide(shifted, self.scale, out=shifted)  # In place, as x may be large.
 
 
-def _rounding_steps(low: np.ndarray, high: np.ndarray, dtype: Any) -> np.ndarray:
+def _rounding_steps(low: np.ndarray, high: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
     """The gap between neighbouring numbers of each column, in the type that it was made in.
 
     A list or a table of mixed types hides that it was float32, so its values must tell. Whole
@@ -73,11 +75,11 @@ def _rounding_steps(low: np.ndarray, high: np.ndarray, dtype: Any) -> np.ndarray
 
 
 def prepare(
-    x: Any,
-    y: Any,
-    read: Callable[[Any, str], np.ndarray],
+    x: Tabular,
+    y: ArrayLike,
+    read: Callable[[ArrayLike, str], np.ndarray],
     *,
-    validation: Any,
+    validation: Validation,
     scaling: str | None,
     seed: int,
 ) -> tuple[Rows, dict[str, Rows], Scaler]:
@@ -103,7 +105,7 @@ def prepare(
     return (scaler(x), y), sets, scaler
 
 
-def _hold_out(strata: np.ndarray, fraction: Any, seed: int) -> np.ndarray:
+def _hold_out(strata: np.ndarray, fraction: object, seed: int) -> np.ndarray:
     """A mask of about `fraction` of each stratum's rows, and never all of them."""
     if not (isinstance(fraction, numbers.Real) and 0 <= float(fraction) < 1):
         raise ValueError(

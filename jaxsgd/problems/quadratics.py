@@ -1,16 +1,17 @@
 """Quadratics, on which the theory of SGD is exact."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsgd.problems.inputs import as_numbers
 from jaxsgd.training.problem import Problem
 
 
-def quadratic(curvatures: Any = 1.0, *, noise: Any = None, start: Any = 1.0) -> Problem:
+def quadratic(
+    curvatures: ArrayLike = 1.0, *, noise: ArrayLike | None = None, start: ArrayLike = 1.0
+) -> Problem:
     """The loss Σ hθ²/2, with a gradient that is exact or has Gaussian noise.
 
     The parameters are one array. It records the exact `full_loss`, and `full_squared_distance`
@@ -31,7 +32,9 @@ def quadratic(curvatures: Any = 1.0, *, noise: Any = None, start: Any = 1.0) -> 
         raise ValueError(f"noise is a variance, so it must be 0 or more; got {noise!r}.")
     h, first, _ = _broadcast(curvatures=curvatures, start=start, noise=variance)
 
-    def draw(key: jax.Array, step: Any, batch_size: int = 1, noise: Any = variance) -> jax.Array:
+    def draw(
+        key: jax.Array, step: jax.Array, batch_size: int = 1, noise: jax.typing.ArrayLike = variance
+    ) -> jax.Array:
         spread = jnp.broadcast_to(jnp.sqrt(noise), h.shape)
         return spread[None] * jax.random.normal(key, (batch_size, *h.shape))
 
@@ -46,7 +49,9 @@ def quadratic(curvatures: Any = 1.0, *, noise: Any = None, start: Any = 1.0) -> 
     return Problem(lambda key: first, loss, data, {"full": np.zeros((1, *h.shape))}, evaluate)
 
 
-def finite_sum(minima: Any, *, curvatures: Any = 1.0, start: Any = 0.0) -> Problem:
+def finite_sum(
+    minima: ArrayLike, *, curvatures: ArrayLike = 1.0, start: ArrayLike = 0.0
+) -> Problem:
     """The mean of the quadratics Σ h(θ − a)²/2, with one row for each minimum a.
 
     Its rows are finite, so the sampling mode matters. It records `full_loss`, and
@@ -74,11 +79,11 @@ def finite_sum(minima: Any, *, curvatures: Any = 1.0, start: Any = 0.0) -> Probl
     return Problem(lambda key: first, loss, rows, {"full": rows}, evaluate)
 
 
-def _numbers(value: Any, name: str) -> np.ndarray:
+def _numbers(value: ArrayLike, name: str) -> np.ndarray:
     return as_numbers(np.atleast_1d(value), name).reshape(np.shape(value))
 
 
-def _broadcast(**named: Any) -> tuple[np.ndarray, ...]:
+def _broadcast(**named: ArrayLike) -> tuple[np.ndarray, ...]:
     arrays = {name: _numbers(value, name) for name, value in named.items()}
     try:
         return tuple(map(np.array, np.broadcast_arrays(*arrays.values())))

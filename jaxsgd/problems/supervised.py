@@ -4,20 +4,34 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from jaxsgd.core.trees import PyTree
 from jaxsgd.problems import networks
-from jaxsgd.problems.inputs import as_labels, as_targets, column_names, encode, find_classes
-from jaxsgd.problems.losses import classification_metrics, cross_entropy, decide, regression_metrics
-from jaxsgd.problems.networks import Function, dense, forward, penalize
-from jaxsgd.problems.preparation import Rows, Scaler, prepare
+from jaxsgd.problems.inputs import (
+    Tabular,
+    as_labels,
+    as_targets,
+    column_names,
+    encode,
+    find_classes,
+)
+from jaxsgd.problems.losses import (
+    Batch,
+    classification_metrics,
+    cross_entropy,
+    decide,
+    regression_metrics,
+)
+from jaxsgd.problems.networks import Function, Layer, dense, forward, penalize
+from jaxsgd.problems.preparation import Rows, Scaler, Validation, prepare
 from jaxsgd.training.problem import Problem, parameters
 from jaxsgd.training.run import Run, require_params
 
@@ -48,7 +62,7 @@ class Supervised(Problem):
         if declared and declared.default != self.activation:  # Train with what `predict` uses.
             vars(self)["hyperparams"] = {"activation": self.activation, **self.hyperparams}
 
-    def predict(self, params: PyTree, x: Any) -> np.ndarray:
+    def predict(self, params: PyTree, x: Tabular) -> np.ndarray:
         """The label or the target of each row of raw features. `params` may be a `Run`."""
         outputs = self._outputs(params, x)
         if self.classes is None:
@@ -63,7 +77,7 @@ class Supervised(Problem):
             )
         return self.classes[decide(outputs)]
 
-    def probabilities(self, params: PyTree, x: Any) -> np.ndarray:
+    def probabilities(self, params: PyTree, x: Tabular) -> np.ndarray:
         """For each row of raw features, the probability of each of `classes`."""
         if self.classes is None:
             raise TypeError("a regression has no class probabilities. Call predict instead.")
@@ -76,17 +90,17 @@ class Supervised(Problem):
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Any:
         return Problem.tree_unflatten(static, children)
 
-    def _outputs(self, params: PyTree, x: Any) -> jax.Array:
+    def _outputs(self, params: PyTree, x: Tabular) -> jax.Array:
         params = require_params(params) if isinstance(params, Run) else params
         activation = self.hyperparams.get("activation", self.activation)
         return forward(params, jnp.asarray(self.scaler(x)), activation)
 
 
 def linear_regression(
-    x: Any,
-    y: Any,
+    x: Tabular,
+    y: ArrayLike,
     *,
-    validation: Any = 0.2,
+    validation: Validation = 0.2,
     scaling: str | None = "standard",
     init: Function = "xavier",
     l2: float = 0.0,
@@ -114,10 +128,10 @@ def linear_regression(
 
     data, sets = scaled(data), {name: scaled(rows) for name, rows in sets.items()}
 
-    def loss(params: PyTree, batch: Any, l2: Any = l2 or None) -> jax.Array:
+    def loss(params: PyTree, batch: Batch, l2: float | jax.Array | None = l2 or None) -> jax.Array:
         return penalize(optax.l2_loss(forward(params, batch[0]), batch[1]).mean(), params, l2)
 
-    def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
+    def evaluate(params: PyTree, batch: Batch) -> dict[str, jax.Array]:
         return regression_metrics(forward(params, batch[0]), batch[1], targets.scale)
 
     initialize = _linear(len(scaler.shift), data[1].shape[1:], init)
@@ -125,14 +139,14 @@ def linear_regression(
 
 
 def logistic_regression(
-    x: Any,
-    y: Any,
+    x: Tabular,
+    y: ArrayLike,
     *,
-    validation: Any = 0.2,
+    validation: Validation = 0.2,
     scaling: str | None = "standard",
     init: Function = "xavier",
     l2: float = 0.0,
-    classes: Any = None,
+    classes: ArrayLike | None = None,
     seed: int = 0,
 ) -> Supervised:
     """Logistic regression for two classes, and softmax regression for more.
@@ -160,10 +174,10 @@ def logistic_regression(
     _check(init, l2)
     classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
 
-    def loss(params: PyTree, batch: Any, l2: Any = l2 or None) -> jax.Array:
+    def loss(params: PyTree, batch: Batch, l2: float | jax.Array | None = l2 or None) -> jax.Array:
         return penalize(cross_entropy(forward(params, batch[0]), batch[1]), params, l2)
 
-    def evaluate(params: PyTree, batch: Any) -> dict[str, jax.Array]:
+    def evaluate(params: PyTree, batch: Batch) -> dict[str, jax.Array]:
         return classification_metrics(forward(params, batch[0]), batch[1])
 
     initialize = _linear(len(scaler.shift), _logits(classes), init)
@@ -171,16 +185,16 @@ def logistic_regression(
 
 
 def mlp_classifier(
-    x: Any,
-    y: Any,
+    x: Tabular,
+    y: ArrayLike,
     *,
     hidden: int | Sequence[int] = (64,),
     activation: Function = "relu",
-    validation: Any = 0.2,
+    validation: Validation = 0.2,
     scaling: str | None = "standard",
     init: Function = "he",
     l2: float = 0.0,
-    classes: Any = None,
+    classes: ArrayLike | None = None,
     seed: int = 0,
 ) -> Supervised:
     """A multilayer perceptron with a cross-entropy loss.
@@ -208,7 +222,10 @@ def mlp_classifier(
     usual = activation
 
     def initialize(
-        key: jax.Array, hidden: Any = hidden, init_scale: Any = 1.0, activation: Any = activation
+        key: jax.Array,
+        hidden: int | Sequence[int] = hidden,
+        init_scale: float | jax.Array = 1.0,
+        activation: Function = activation,
     ) -> PyTree:
         widths = networks.as_widths(hidden)
         inputs, outputs = [features, *widths], [*((width,) for width in widths), logits]
@@ -217,11 +234,16 @@ def mlp_classifier(
         return params if activation == usual else networks.note_activation(params, activation)
 
     def loss(
-        params: PyTree, batch: Any, activation: Any = activation, l2: Any = l2 or None
+        params: PyTree,
+        batch: Batch,
+        activation: Function = activation,
+        l2: float | jax.Array | None = l2 or None,
     ) -> jax.Array:
         return penalize(cross_entropy(forward(params, batch[0], activation), batch[1]), params, l2)
 
-    def evaluate(params: PyTree, batch: Any, activation: Any = activation) -> dict[str, jax.Array]:
+    def evaluate(
+        params: PyTree, batch: Batch, activation: Function = activation
+    ) -> dict[str, jax.Array]:
         return classification_metrics(forward(params, batch[0], activation), batch[1])
 
     return Supervised(
@@ -236,20 +258,25 @@ def mlp_classifier(
     )
 
 
-def _linear(features: int, outputs: tuple[int, ...], init: Function) -> Any:
-    def initialize(key: jax.Array, init_scale: Any = 1.0) -> PyTree:
+def _linear(features: int, outputs: tuple[int, ...], init: Function) -> Callable[..., Layer]:
+    def initialize(key: jax.Array, init_scale: float | jax.Array = 1.0) -> Layer:
         return dense(key, features, outputs, init, init_scale)
 
     return initialize
 
 
 def _classify(
-    x: Any, y: Any, classes: Any, validation: Any, scaling: str | None, seed: int
+    x: Tabular,
+    y: ArrayLike,
+    classes: ArrayLike | None,
+    validation: Validation,
+    scaling: str | None,
+    seed: int,
 ) -> tuple[np.ndarray, Rows, dict[str, Rows], Scaler]:
     y = as_labels(y, "y")
     classes = find_classes(y, classes)
 
-    def read(labels: Any, name: str) -> np.ndarray:
+    def read(labels: ArrayLike, name: str) -> np.ndarray:
         return encode(as_labels(labels, name), classes, name)
 
     return classes, *prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
@@ -259,7 +286,7 @@ def _logits(classes: np.ndarray) -> tuple[int, ...]:
     return () if len(classes) == 2 else (len(classes),)
 
 
-def _check(init: Function, l2: Any) -> None:
+def _check(init: Function, l2: object) -> None:
     networks.choose("init", init, networks.INITIALIZERS)
     if not (isinstance(l2, numbers.Real) and 0 <= float(l2) < math.inf):
         raise ValueError(

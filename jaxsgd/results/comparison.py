@@ -109,7 +109,7 @@ class Comparison:
         """A row for each optimizer, best first. The leader's gap is zero."""
         import pandas as pd
 
-        def row(entry: Entry) -> dict[str, Any]:
+        def row(entry: Entry) -> dict[str, object]:
             gap = entry.gap or Estimate(0.0, 0.0, 0.0)
             counts = ("separated", "configs", "steps", "contenders", "diverged", "pending")
             return {

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -101,7 +101,7 @@ class ConfigTable:
             variables[name] = ("config", "seed", "step", *extra), values
         return xr.Dataset(variables, self._coordinates() | {"step": steps.astype(np.int64)})
 
-    def select(self, wanted: dict[str, Any]) -> RunTable:
+    def select(self, wanted: dict[str, object]) -> RunTable:
         columns = {"config": self.configs, **self.columns}
         configs, seeds = np.ones(len(self.configs), bool), np.ones(len(self._seeds), bool)
         for name, value in wanted.items():
@@ -120,11 +120,11 @@ class ConfigTable:
         ]
         return RunTable(self._seeds[seeds], groups)
 
-    def _coordinates(self) -> dict[str, Any]:
+    def _coordinates(self) -> dict[str, np.ndarray | tuple[str, np.ndarray]]:
         on_config = {name: ("config", values) for name, values in self.columns.items()}
         return {"config": self.configs, "seed": self._seeds, **on_config}
 
-    def _column(self, name: str, each: list[dict[str, Any]]) -> np.ndarray:
+    def _column(self, name: str, each: list[dict[str, object]]) -> np.ndarray:
         """Numbers, with NaN where a configuration has none; text; or the user's own objects."""
         given = [values.get(name) for values in each]
         is_float = [name in group_runs.points.floats for group_runs in self._groups]

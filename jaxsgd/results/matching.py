@@ -1,5 +1,6 @@
 """Match the values of a coordinate, forgiving floats their rounding."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def factorize(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     keys = column
     if column.dtype == object:
-        seen: dict[Any, int] = {}
+        seen: dict[Hashable, int] = {}
         keys = np.array([seen.setdefault(_key(value), len(seen)) for value in column])
     elif column.dtype == float:
         keys = _rounded(column)
@@ -41,7 +42,7 @@ def factorize(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return column[firsts], codes
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     is_array = hasattr(value, "__array__") and not isinstance(value, type)
     return np.asarray(value).tolist() if is_array else value
 
@@ -59,7 +60,7 @@ def _within(name: str, column: np.ndarray, bounds: slice) -> np.ndarray:
     return found
 
 
-def _places(known: np.ndarray, values: list[Any]) -> np.ndarray:
+def _places(known: np.ndarray, values: list[object]) -> np.ndarray:
     """The place of each value among the `known` ones, or -1."""
     if known.dtype != float:
         index = {_key(value): place for place, value in enumerate(known.tolist())}
@@ -76,7 +77,7 @@ def _places(known: np.ndarray, values: list[Any]) -> np.ndarray:
     return np.where(valid & close, nearest, -1)
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> Hashable:
     """What an entry is looked up by."""
     if isinstance(value, float) and not value.is_integer():
         return float(_rounded(np.float64(value)))
@@ -87,7 +88,7 @@ def _key(value: Any) -> Any:
     return value
 
 
-def _rounded(values: Any) -> Any:
+def _rounded(values: np.ndarray | np.float64) -> np.ndarray:
     """Round to float32's precision but not to its range."""
     mantissa, exponent = np.frexp(values)
     return np.ldexp(mantissa.astype(np.float32).astype(float), exponent)

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Collection
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 _SIGNS = {"min": 1, "max": -1}
 _WORDS = {
@@ -46,7 +46,7 @@ def direction(metric: str, mode: str | None = None) -> int:
     return _SIGNS[mode]
 
 
-def reaching(target: float, dtype: Any) -> float:
+def reaching(target: float, dtype: DTypeLike) -> float:
     """The highest cost that counts as `target`: a mean that should equal it may be rounded off."""
     is_rounded = jnp.issubdtype(dtype, jnp.floating) and math.isfinite(target)
     return target + 2 * float(jnp.finfo(dtype).eps) * abs(target) if is_rounded else target

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxsgd.core.trees import PyTree, all_finite, select
+from jaxsgd.core.trees import Numeric, PyTree, all_finite, select
 from jaxsgd.training.metrics import direction, reaching
 
 BLOW_UP = 1e3
@@ -96,12 +97,12 @@ class Stop:
 class Plateau(NamedTuple):
     """The progress that a `Stop` has seen. `stopped_at` is -1 until it fires."""
 
-    lowest: Any
-    waited: Any
+    lowest: Numeric
+    waited: Numeric
     stopped_at: Any
 
     @classmethod
-    def start(cls, dtype: Any) -> Self:
+    def start(cls, dtype: DTypeLike) -> Self:
         return cls(np.array(np.inf, dtype), np.int32(0), np.int32(-1))
 
     def observe(self, stop: Stop, value: jax.Array, step: jax.Array) -> "Plateau":
@@ -132,9 +133,9 @@ class Latest(NamedTuple):
         stops: Whether it reached the target of `stop`.
     """
 
-    step: Any
-    value: Any
-    stops: Any
+    step: Numeric
+    value: jax.Array
+    stops: jax.Array | np.ndarray | np.bool_
 
 
 class Best(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from jaxsgd.core.traces import LibraryHandle
 from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.rule import is_built_in
+
+State = TypeVar("State")
+_Make = Callable[[], optax.GradientTransformation]  # A factory with its arguments bound.
 
 
 class _Evaluated(NamedTuple):
@@ -35,7 +38,7 @@ def with_eval_params(
     return _Evaluated(checked.init, checked.update, eval_params)
 
 
-def as_optimizer(optimizer: Any) -> Any:
+def as_optimizer(optimizer: object) -> optax.GradientTransformationExtraArgs | _Evaluated:
     """Check an optimizer, and make its `update` accept extra arguments."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
@@ -60,7 +63,7 @@ class Optimizer:
     is_evaluated: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, optimizer: Any, tracing: Tracing) -> Self:
+    def of(cls, optimizer: optax.GradientTransformation, tracing: Tracing) -> Self:
         """From a transformation. If it is a pytree, its floats and arrays become inputs."""
         as_optimizer(optimizer)
         leaves, structure = jax.tree.flatten(optimizer)
@@ -73,7 +76,10 @@ class Optimizer:
 
     @classmethod
     def from_factory(
-        cls, factory: Callable[..., Any], arguments: Mapping[str, Any], tracing: Tracing
+        cls,
+        factory: Callable[..., optax.GradientTransformation],
+        arguments: Mapping[str, object],
+        tracing: Tracing,
     ) -> Self:
         """From a factory and its keyword arguments, with handles for its floats."""
         handle = tracing.refer_to_object("<factory>", factory)
@@ -89,7 +95,7 @@ class Optimizer:
         return _init(self.make, params)
 
     def update(
-        self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
+        self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: object
     ) -> tuple[PyTree, optax.OptState]:
         """The updates and the next state. Functions among `extra` must be `Partial`s."""
         extra = extra if self.make.func is invoke else {}  # Ours read none of it.
@@ -102,7 +108,7 @@ class Optimizer:
         return _schedule_free_params(opt_state, params)
 
 
-def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
+def find_states(opt_state: optax.OptState, kind: type[State]) -> list[State]:
     """The states of one kind, however deep in chains and wrappers they lie."""
 
     def is_wanted(node: object) -> bool:
@@ -111,23 +117,23 @@ def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
     return list(filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)))
 
 
-def _refer(name: str, value: Any, tracing: Tracing) -> Any:
+def _refer(name: str, value: object, tracing: Tracing) -> object:
     is_plain = type(value) in (bool, int)
     return value if is_plain else tracing.refer(name, value)
 
 
-def _itself(optimizer: Any) -> Any:
+def _itself(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     return optimizer
 
 
-def _inspect(make: Callable[[], Any]) -> tuple[Any, bool]:
+def _inspect(make: _Make) -> tuple[optax.GradientTransformation | None, bool]:
     """The optimizer if it is one of ours, and whether it comes from `with_eval_params`."""
     optimizer = make()
     return optimizer if is_built_in(optimizer) else None, isinstance(optimizer, _Evaluated)
 
 
 @boundary()
-def _init(make: Callable[[], Any], params: PyTree) -> optax.OptState:
+def _init(make: _Make, params: PyTree) -> optax.OptState:
     opt_state = as_optimizer(make()).init(params)
     if isinstance(opt_state, optax.LookaheadState) != isinstance(params, optax.LookaheadParams):
         raise TypeError(
@@ -144,7 +150,11 @@ def _init(make: Callable[[], Any], params: PyTree) -> optax.OptState:
 
 @boundary()
 def _update(
-    make: Callable[[], Any], grads: PyTree, opt_state: Any, params: PyTree, extra: dict[str, Any]
+    make: _Make,
+    grads: PyTree,
+    opt_state: optax.OptState,
+    params: PyTree,
+    extra: dict[str, object],
 ) -> tuple[PyTree, optax.OptState]:
     updates, opt_state = as_optimizer(make()).update(grads, opt_state, params, **extra)
     given = dict(jax.tree.leaves_with_path(updates))
@@ -159,7 +169,7 @@ def _update(
 
 
 @boundary()
-def _eval_params(make: Callable[[], Any], opt_state: optax.OptState, params: PyTree) -> PyTree:
+def _eval_params(make: _Make, opt_state: optax.OptState, params: PyTree) -> PyTree:
     if isinstance(optimizer := make(), _Evaluated):
         return optimizer.eval_params(opt_state, params)
     return _schedule_free_params(opt_state, params)

@@ -1,13 +1,14 @@
 """Mixed precision: float32 master parameters, and dynamic loss scaling for float16."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxsgd.core.trees import PyTree
+from jaxsgd.core.trees import Numeric, PyTree
 
 LOWEST_SCALE = 2.0**-14
 _GROWTH_INTERVAL = 500
@@ -34,7 +35,7 @@ def widen(params: PyTree) -> PyTree:
 
 
 def cast_floats(tree: PyTree, dtype: np.dtype) -> PyTree:
-    def cast(leaf: Any) -> Any:
+    def cast(leaf: ArrayLike) -> jax.Array:
         leaf = jnp.asarray(leaf)
         return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
@@ -47,8 +48,8 @@ class LossScale(NamedTuple):
     It halves when a gradient overflows, and doubles after a stretch of steps in which none did.
     """
 
-    factor: Any = np.float32(2**15)
-    good_steps: Any = np.int32(0)
+    factor: Numeric = np.float32(2**15)
+    good_steps: Numeric = np.int32(0)
 
     def adjust(self, finite: jax.Array) -> "LossScale":
         good_steps = jnp.where(finite, self.good_steps + 1, 0)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxsgd.core.broadcasting import accidental_pairs
 from jaxsgd.core.jaxprs import Graph
@@ -55,11 +56,11 @@ class Problem:
     Problem(3 rows)
     """
 
-    init: Callable[..., Any]
-    loss: Callable[..., Any]
+    init: Callable[..., PyTree]
+    loss: Callable[..., ArrayLike | tuple[ArrayLike, PyTree]]
     data: Any = None
     eval_data: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-    evaluate: Callable[..., Mapping[str, Any]] | None = None
+    evaluate: Callable[..., Mapping[str, ArrayLike]] | None = None
     has_state: bool = False
     hyperparams: Mapping[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
 
@@ -99,7 +100,7 @@ class Problem:
         """The names of the hyperparameters that the problem's functions declare."""
         return {name for role in _ROLES for name in declared(self, role)} - _GIVEN
 
-    def bind(self, **hyperparams: Any) -> Self:
+    def bind(self, **hyperparams: object) -> Self:
         """Return the problem with these hyperparameters set. Floats may be tracers."""
         if unknown := hyperparams.keys() - self.accepts:
             raise TypeError(
@@ -131,7 +132,7 @@ class Problem:
         evaluate = self._bound("evaluate", key=key, training=False)
         return _metrics(evaluate, self._model(params, state), batch)
 
-    def draw(self, key: jax.Array, step: jax.Array) -> PyTree:
+    def draw(self, key: jax.Array, step: ArrayLike) -> PyTree:
         """Return a batch from a data function."""
         return _draw(self._bound("data"), key, step)
 
@@ -171,7 +172,7 @@ class Problem:
     def _model(self, params: PyTree, state: PyTree) -> tuple[PyTree, ...]:
         return (params, state) if self.has_state else (params,)
 
-    def _bound(self, role: str, **extra: Any) -> Partial:
+    def _bound(self, role: str, **extra: object) -> Partial:
         """One of the functions, with the hyperparameters that it declares."""
         known = {**self.hyperparams, **extra}
         chosen = {name: known[name] for name in declared(self, role) if name in known}
@@ -246,7 +247,7 @@ def require_evaluation(problem: Problem, swept: Collection[str] = ()) -> None:
         )
 
 
-def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
     """The named parameters of `function`, in order."""
     return {
         name: parameter
@@ -266,7 +267,7 @@ def _is_child(value: object) -> bool:
     return is_table or is_traced(value) or isinstance(value, Handle)
 
 
-def _refuse_accidental_pairs(graph: Graph, function: Any, model: Any, batch: PyTree) -> None:
+def _refuse_accidental_pairs(graph: Graph, function: object, model: object, batch: PyTree) -> None:
     rows = shared_rows(batch) or 0
     if rows > 1 and (shapes := accidental_pairs(graph, jax.tree.leaves(batch), rows)):
         raise ValueError(
@@ -278,7 +279,9 @@ def _refuse_accidental_pairs(graph: Graph, function: Any, model: Any, batch: PyT
 
 
 @boundary()
-def _initialize(init: Callable[..., Any], has_state: bool, key: jax.Array) -> tuple[PyTree, PyTree]:
+def _initialize(
+    init: Callable[[jax.Array], PyTree], has_state: bool, key: jax.Array
+) -> tuple[PyTree, PyTree]:
     model = init(key)
     if has_state and not (isinstance(model, tuple) and len(model) == 2):
         raise TypeError("with has_state=True, init must return the pair (params, state).")
@@ -289,7 +292,7 @@ def _initialize(init: Callable[..., Any], has_state: bool, key: jax.Array) -> tu
 
 
 def _objective(
-    loss: Callable[..., Any], model: tuple[PyTree, ...], batch: PyTree
+    loss: Callable[..., object], model: tuple[PyTree, ...], batch: PyTree
 ) -> tuple[jax.Array, PyTree]:
     value = loss(*model, batch)
     if len(model) == 1:
@@ -311,7 +314,7 @@ _evaluation_loss = boundary(check=_refuse_accidental_pairs)(_objective)
 
 @boundary(check=_refuse_accidental_pairs)
 def _metrics(
-    evaluate: Callable[..., Any], model: tuple[PyTree, ...], batch: PyTree
+    evaluate: Callable[..., object], model: tuple[PyTree, ...], batch: PyTree
 ) -> dict[str, jax.Array]:
     values = evaluate(*model, batch)
     if not isinstance(values, Mapping):
@@ -320,16 +323,16 @@ def _metrics(
 
 
 @boundary()
-def _draw(data: Callable[..., Any], key: jax.Array, step: jax.Array) -> PyTree:
+def _draw(data: Callable[..., PyTree], key: jax.Array, step: ArrayLike) -> PyTree:
     return data(key, step)
 
 
-def _as_array(leaf: Any) -> jax.Array:
+def _as_array(leaf: ArrayLike) -> jax.Array:
     array = jnp.asarray(leaf)
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
-def _as_parameter(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+def _as_parameter(path: jax.tree_util.KeyPath, leaf: ArrayLike) -> jax.Array:
     if not (is_traced(leaf) or isinstance(leaf, complex)):
         kind = getattr(leaf, "dtype", type(leaf).__name__)
         raise TypeError(

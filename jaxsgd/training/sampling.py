@@ -7,12 +7,13 @@ state, and it is exact on every domain size.
 
 import enum
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 MODES = ("reshuffle", "replacement", "fixed")
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -30,7 +31,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 3
 
 
-def as_seed(seed: Any) -> Any:
+def as_seed(seed: object) -> np.uint32 | jax.Array:
     """Check a seed, and return it as uint32."""
     dtype = getattr(seed, "dtype", type(seed))
     if (
@@ -45,7 +46,7 @@ def as_seed(seed: Any) -> Any:
     raise ValueError(f"a seed must be one integer from 0 to 2**32 - 1, got {seed!r}.")
 
 
-def stream_key(seed: Any, stream: Stream, step: Any = None) -> jax.Array:
+def stream_key(seed: ArrayLike, stream: Stream, step: ArrayLike | None = None) -> jax.Array:
     """The key of one stream, or of one step of it."""
     words = jnp.stack([np.uint32(stream), jnp.asarray(seed, jnp.uint32)])
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -59,12 +60,14 @@ class Sampler(NamedTuple):
     batch_size: int
     mode: str
 
-    def cursor(self, step: Any) -> np.ndarray:
+    def cursor(self, step: ArrayLike) -> np.ndarray:
         """The (epoch, offset) at which `step` starts. On the host, where positions have 64 bits."""
         position = np.asarray(step, np.int64) * self.batch_size
         return np.stack(np.divmod(position, self.rows), axis=-1).astype(np.uint32)
 
-    def batches(self, seed: Any, cursor: Any, steps: int) -> jax.Array:
+    def batches(
+        self, seed: ArrayLike, cursor: jax.Array | np.ndarray | tuple[int, int], steps: int
+    ) -> jax.Array:
         """The rows of `steps` batches from `cursor` on, with shape (steps, batch_size).
 
         >>> Sampler(rows=5, batch_size=2, mode="fixed").batches(0, (0, 0), steps=3).tolist()

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.rows import coupling
-from jaxsgd.core.trees import PyTree, all_finite, like, select
+from jaxsgd.core.trees import Numeric, PyTree, Tree, all_finite, like, select
 from jaxsgd.training.data import count_rows, shared_rows, take_rows
 from jaxsgd.training.monitors import Best, Guard, Latest, Plateau
 from jaxsgd.training.optimizer import Optimizer
@@ -32,7 +33,7 @@ class RunSpec(NamedTuple):
     problem: Problem
     optimizer: Optimizer
     settings: Settings
-    seed: Any
+    seed: ArrayLike
 
 
 class LossAccumulator(NamedTuple):
@@ -44,11 +45,11 @@ class LossAccumulator(NamedTuple):
         before: The total and the weight of the interval before.
     """
 
-    total: Any
-    error: Any
-    since: Any
-    rows: Any
-    before: tuple[Any, Any]
+    total: jax.Array
+    error: jax.Array
+    since: Numeric
+    rows: jax.Array | None
+    before: tuple[jax.Array, jax.Array]
 
     def add(self, loss: jax.Array, batch: PyTree, *, compensated: bool) -> "LossAccumulator":
         losses = self
@@ -84,7 +85,7 @@ class Carry(NamedTuple):
     params: PyTree
     state: PyTree
     opt_state: optax.OptState
-    step: Any
+    step: jax.Array
     losses: LossAccumulator
     guard: Guard
     dtypes: Dtypes
@@ -210,10 +211,12 @@ def step(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
     return after, Snapshot(carry.step, *old, batch, key, loss, grads, updates, new[2], spec.problem)
 
 
-def gradient(spec: RunSpec, carry: Carry, batch: PyTree, key: Any) -> tuple[Any, PyTree, PyTree]:
+def gradient(
+    spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array
+) -> tuple[jax.Array, PyTree, PyTree]:
     """The loss of a batch, its gradient, and the model's next state."""
 
-    def of_batch(batch: PyTree) -> tuple[Any, PyTree, PyTree]:
+    def of_batch(batch: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
         objective = functools.partial(_objective, spec, carry, batch, key)
         loss, pullback, state = jax.vjp(objective, carry.params, has_aux=True)
         if carry.loss_scale is None:
@@ -228,7 +231,7 @@ def gradient(spec: RunSpec, carry: Carry, batch: PyTree, key: Any) -> tuple[Any,
 
 
 def update(
-    spec: RunSpec, carry: Carry, loss: Any, grads: PyTree, batch: PyTree, key: Any
+    spec: RunSpec, carry: Carry, loss: jax.Array, grads: PyTree, batch: PyTree, key: jax.Array
 ) -> tuple[PyTree, optax.OptState]:
     """Ask the optimizer for its updates, with all that a line search or a plateau rule needs."""
     if isinstance(grads, optax.LookaheadParams):
@@ -239,7 +242,9 @@ def update(
     )
 
 
-def batch_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: Any) -> jax.Array:
+def batch_loss(
+    spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: jax.Array
+) -> jax.Array:
     """The training loss of a batch at `params`."""
     return _in_microbatches(spec, lambda x: _objective(spec, carry, x, key, params)[0], batch)
 
@@ -271,12 +276,12 @@ def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
     return jnp.sum(losses * np.array(weights, losses.dtype)) / sampler.rows
 
 
-def _value(spec: RunSpec, carry: Carry, batch: PyTree, key: Any, params: PyTree) -> jax.Array:
+def _value(spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
     return batch_loss(spec, carry, params, batch, key)
 
 
 def _objective(
-    spec: RunSpec, carry: Carry, batch: PyTree, key: Any, params: PyTree
+    spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array, params: PyTree
 ) -> tuple[jax.Array, PyTree]:
     """The loss and the next state, in the precision that the model computes in."""
     if dtype := spec.settings.compute_dtype:
@@ -286,7 +291,7 @@ def _objective(
     return spec.problem.objective(params, carry.state, batch, key)
 
 
-def _in_microbatches(spec: RunSpec, function: Callable[[PyTree], Any], batch: PyTree) -> Any:
+def _in_microbatches(spec: RunSpec, function: Callable[[PyTree], Tree], batch: PyTree) -> Tree:
     if (size := spec.settings.microbatch_size) is None:
         return function(batch)
     if shared_rows(batch) is None:

@@ -16,9 +16,9 @@ import numpy as np
 class Intervals:
     """Intervals whose number and lengths are inputs, so that one program serves them all."""
 
-    count: Any
+    count: jax.Array | np.int32
     lengths: Any
-    recorded: Any
+    recorded: jax.Array | np.bool_
 
 
 @jax.tree_util.register_static
