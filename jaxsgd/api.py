@@ -22,7 +22,6 @@ from jaxsgd.runtime.pure import is_transformed, train_pure
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import AllAtOnce, ByRungs, Halving, Strategy
 from jaxsgd.spaces import Space
-from jaxsgd.storage.files import StoreError
 from jaxsgd.storage.reader import read_store, stored_settings
 from jaxsgd.storage.table import RunTable
 from jaxsgd.storage.writer import open_store
@@ -130,7 +129,7 @@ def resume(
 
     Args:
         run: From `train`, `resume`, `Result.run` or an `Interrupted`.
-        **options: Options of `train` to change. A run that has stopped needs a new `stop`, or
+        **options: Options of `train` to change. A run that has stopped needs a `stop` again, or
             `stop=None`, and goes on from where it stopped.
     """
     start = Start.of(run, [0], options, is_branch=False)
@@ -208,9 +207,9 @@ def sweep(
     run_table = new_run_table(the_plan)
     try:
         _drive(the_plan, run_table, observers, store, progress, "sweep")
-    except StoreError as error:
+    except Exception as error:
         if any((group_runs.reached >= 0).any() for group_runs in run_table.groups):
-            error.result = Result(run_table)
+            _attach(error, "result", Result(run_table))
         raise
     except KeyboardInterrupt:
         raise Interrupted(result=Result(run_table)) from None
@@ -292,7 +291,7 @@ def _train(
         run_table = new_run_table(the_plan, may_be_stored=store is not None)
         try:
             _drive(the_plan, run_table, observers, store, progress, "train")
-        except (KeyboardInterrupt, StoreError) as caught:
+        except (KeyboardInterrupt, Exception) as caught:
             error = caught
     (group,), (group_runs,), first = the_plan.groups, run_table.groups, np.zeros(1, int)
     run = start.runs[0] if start else None
@@ -303,11 +302,15 @@ def _train(
     error = error or (group.loader.error if group.loader else None)
     if isinstance(error, KeyboardInterrupt):
         raise Interrupted(run=run) from None
-    if isinstance(error, StoreError):
-        error.run = run
     if error:
+        if run is not None:
+            _attach(error, "run", run)
         raise error
     assert run is not None
+    if group.loader:  # The store may have had these steps, and an iterator must be past them.
+        group.loader.skip_to(
+            run.steps if run.stopped_at is None or run.stopped_at.item() < 0 else 0
+        )
     if run.steps < group_runs.steps:
         raise OutOfData(run)
     return run
@@ -330,9 +333,16 @@ def _drive(
     with contextlib.ExitStack() as stack:
         if store is not None:
             writer = stack.enter_context(open_store(_folder(store), run_table))
-            observers = [Saver(writer), *observers]
+            observers = [*observers, Saver(writer)]  # So a kill costs a callback no record.
         bar = stack.enter_context(progress_bar(progress, name, steps_left))
         drive(the_plan, run_table, strategy, [*observers, *bar])
+
+
+def _attach(error: BaseException, name: str, work: Run | Result) -> None:
+    """Let an error of a store, a callback or a loader carry the work so far."""
+    if getattr(error, name, None) is None:
+        vars(error)[name] = work
+        error.add_note(f"This exception's `{name}` has the work so far.")
 
 
 def _stored(store: Folder | None) -> list[Settings]:
@@ -340,4 +350,6 @@ def _stored(store: Folder | None) -> list[Settings]:
 
 
 def _folder(store: Folder) -> pathlib.Path:
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f'store must be the path of a folder, such as "study"; got {store!r}.')
     return pathlib.Path(store).expanduser()

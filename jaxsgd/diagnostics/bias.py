@@ -106,7 +106,7 @@ def check_unbiasedness(
     size = check_batching(problem, batch_size, sampling)
     if not 0 < significance < 1:
         raise ValueError(f"significance must be between 0 and 1, got {significance!r}.")
-    meter = Meter(problem)
+    meter = Meter(point.problem)
     handle = None if transform is None else meter.tracing.refer_to_object("<transform>", transform)
     *sets, norm, rounding = meter(_projections, point, size, sampling, handle, draws)
     batches, full = (np.asarray(values, float) for values in sets)

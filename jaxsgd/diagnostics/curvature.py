@@ -96,7 +96,7 @@ def sharpness(
     theory.stability_limit("heavy_ball", momentum)  # Refuses a bad momentum before the work.
     point = Point.of(problem, params, state, seed)
     sizes = as_count("iterations", iterations), as_count("chunk_size", chunk_size)
-    top = Meter(problem)(_measure, point, float(tolerance), *sizes)
+    top = Meter(point.problem)(_measure, point, float(tolerance), *sizes)
     value, residual, converged, spent = (part.item() for part in top)
     return Sharpness(value, residual, converged, spent, momentum)
 

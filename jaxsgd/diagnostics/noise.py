@@ -136,7 +136,7 @@ def gradient_noise(
     (0.3097, 1.6273)
     """
     point = Point.of(problem, params, state, seed)
-    return _gradient_noise(Meter(problem), point, as_draws(draws))
+    return _gradient_noise(Meter(point.problem), point, as_draws(draws))
 
 
 def batch_variance(
@@ -175,7 +175,7 @@ def batch_variance(
     if not sizes:
         raise ValueError("batch_sizes is empty. Give one or more sizes, or leave it out.")
     check_batching(problem, sizes[0], sampling)
-    meter, noise = Meter(problem), None
+    meter, noise = Meter(point.problem), None
     with contextlib.suppress(NoExamples):
         noise = _gradient_noise(meter, point, max(_EXAMPLES, draws))
     samples = np.array([meter(_spreads, point, m, sampling, draws) for m in sizes], float)

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree, Tree
+from jaxsgd.storage.layout import in_classes
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.problem import Problem, with_handles
-from jaxsgd.training.run import Run, require_params
+from jaxsgd.training.run import Run, require_params, swept_values
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 
 _stream_key = jax.jit(stream_key, static_argnums=1)  # One dispatch in place of several.
@@ -39,8 +40,12 @@ class Point(NamedTuple):
             )
         seed, step = as_seed(seed), 0
         if isinstance(params, Run):
-            state = params.state if state is None else state
-            params, step = require_params(params), params.steps
+            run, problem = params, problem.bind(**swept_values(params, problem))
+            params, kept, step = require_params(run), run.state, run.steps
+            if run.carry is None or run.carry.dtypes is None:  # A store has no classes.
+                like = jax.eval_shape(problem.initialize, _stream_key(seed, Stream.INIT))
+                params, kept = map(in_classes, (params, kept), like, ("params", "state"))
+            state = kept if state is None else state
         if params is None or (problem.has_state and state is None):
             first = Meter(problem)(Problem.initialize, problem, _stream_key(seed, Stream.INIT))
             params = first[0] if params is None else params

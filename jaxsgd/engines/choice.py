@@ -11,8 +11,8 @@ from jaxsgd.engines.interface import Engine, Stage, Tile, grid_pace
 from jaxsgd.engines.xla import XlaEngine
 
 ENGINES = ("auto", "xla", "lanes")
-# Lanes multiply the working set by their number. Past this, no cache holds it.
-_LANE_BYTES = 2**20
+# Lanes block only convolutions for the cache, so XLA is faster on larger arrays or models.
+_LANE_BYTES, _CONVOLUTION_BYTES, _STATE_BYTES = 2**20, 2**24, 2**22
 # A group that takes longer gets XLA's full optimization, and so does a convolution, which needs it.
 _LONG_SECONDS = 5.0
 _NEGLIGIBLE = 0.01  # Of a run's work.
@@ -58,7 +58,8 @@ def choose(
         return _instead(name, Choice(xla, needs_jax, xla_tile))
     if name == "auto" and devices[0].platform != "cpu":
         return Choice(xla, f"the device is a {devices[0].platform.upper()}", xla_tile)
-    if name == "auto" and cost.live_bytes > _LANE_BYTES:
+    most = (_CONVOLUTION_BYTES if cost.work.convolves else _LANE_BYTES) * max(cost.rows, 1)
+    if name == "auto" and (cost.work.largest > most or cost.state_bytes > _STATE_BYTES):
         return Choice(xla, "the model is too large for lanes to stay in the cache", xla_tile)
 
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
@@ -67,7 +68,7 @@ def choose(
     lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
     tile = lanes.tile(cost, seeds, configs)
     if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
-        return Choice(xla, "too few runs of this size to fill the lanes", xla_tile)
+        return Choice(xla, "expected to be faster than lanes", xla_tile)
     try:
         translate(stage, tile)
     except Unsupported as error:

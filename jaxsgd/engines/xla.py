@@ -22,6 +22,7 @@ _ONE_CORE = {
 }
 # The seconds to launch the kernels of a step; then multiply-adds and other elements per second.
 _CPU_SPEED, _ACCELERATOR_SPEED = (4e-6, 4e10, 1.5e10), (2e-5, 3e12, 1e11)
+_CONVOLUTION_SLOWDOWN = 2.0
 _CACHE_SHARE = 2.0
 _MAX_CPU_RUNS = 2048
 _DEVICE_SHARE = 0.5
@@ -69,6 +70,8 @@ class XlaEngine:
 
     def pace(self, cost: Cost, tile: Tile) -> float:
         launches, *rates = _CPU_SPEED if self._on_cpu else _ACCELERATOR_SPEED
+        if self._on_cpu and cost.work.convolves:
+            rates[0] /= _CONVOLUTION_SLOWDOWN
         return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:

@@ -127,9 +127,8 @@ class LossSurface(NamedTuple):
         resolution = max(2, as_count("resolution", resolution))
         paths = _read_paths(runs, by)
         first = next(iter(runs.values())) if isinstance(runs, Mapping) else runs
-        point = Point.of(problem, None, None, 0)
-        if isinstance(first, Run):
-            point = point._replace(state=first.state, step=jnp.int32(first.steps))
+        has_model = isinstance(first, Run) and first.params is not None and not first.diverged.shape
+        point = Point.of(problem, first if has_model else None, None, 0)
         count = sum(leaf.size for leaf in jax.tree.leaves(point.params))
         sizes = sorted({path.points.shape[1] for path in paths})
         if sizes != [count] or count < 2:
@@ -143,7 +142,7 @@ class LossSurface(NamedTuple):
             x[np.isfinite(x).all(axis=1)] for x in (*framing, *(p.points[:1] for p in paths))
         ]
         plane = Plane.through(framing) if count > 2 else Plane.of_parameters(point.params)
-        loss = Loss(Meter(problem), point, _fixed_batch(point), plane)
+        loss = Loss(Meter(point.problem), point, _fixed_batch(point), plane)
         seen = plane.project(np.concatenate(framing))
         size, optimum = float(np.ptp(seen, axis=0).max()) or 1.0, None
         if count == 2:

@@ -19,7 +19,9 @@ from jaxsgd.training.step import Carry
 def run_of(group_runs: GroupRuns, checkpoint: Checkpoint, seed: int) -> Run:
     """The run of a checkpoint that holds just one."""
     records = group_runs.records[: group_runs.taken(checkpoint.step)]
-    steps = np.append(records, checkpoint.step)[: checkpoint.history[0].shape[1]]
+    steps = np.array([*records.tolist(), checkpoint.step], np.int32)[
+        : checkpoint.history[0].shape[1]
+    ]
     history = [
         # A table holds whole numbers as floats, since NaN marks a record that was not taken.
         values[0] if np.isnan(values).any() else values[0].astype(leaf.dtype, copy=False)
@@ -29,7 +31,7 @@ def run_of(group_runs: GroupRuns, checkpoint: Checkpoint, seed: int) -> Run:
     if isinstance(carry, dict):  # A store has no classes.
         carry = Carry._make(map(carry.get, Carry._fields))
     end = _one(group_runs.outcome, checkpoint.outcome)
-    steps, seeds, *history = to_jax([steps.astype(np.int32), np.uint32(seed), *history])
+    steps, seeds, *history = to_jax([steps, np.uint32(seed), *history])
     best = end.get("best")
     return Run(
         params=end.get("params"),

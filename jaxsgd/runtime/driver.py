@@ -6,7 +6,7 @@ import functools
 import queue
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.strategies import Strategy
 from jaxsgd.runtime.tasks import make_tasks
 from jaxsgd.runtime.tiles import Stretch, Task, Worker, has_equal_intervals, run_task
+from jaxsgd.storage.files import StoreError
 from jaxsgd.storage.table import RunTable
 
 Job = Callable[[jax.Device], Iterator[Stretch]]
@@ -81,7 +82,8 @@ class _Driver:
         self.error: BaseException | None = None
 
     def halt(self, error: BaseException) -> None:
-        self.error = self.error or error
+        """The first error counts, except that nothing may hide a store that was not written."""
+        self.error = error if isinstance(error, StoreError) else self.error or error
 
     def run_round(self, tasks: list[Task]) -> None:
         for observer in self._observers:
@@ -92,7 +94,8 @@ class _Driver:
         jobs = [*self._compilations(tasks, devices)]
         if len(tasks) == 1:  # It runs here, since a loader or a mesh may belong to this thread.
             self._hear(self._in_threads(jobs, devices[:1] * len(devices)))
-            self._hear(iter(()) if self.error else self._run_task(tasks[0], devices[0]))
+            if not self.error:
+                self._hear(self._run_task(tasks[0], devices[0]))
         else:
             jobs += [functools.partial(self._run_task, task) for task in tasks]
             self._hear(self._in_threads(jobs, devices))
@@ -100,7 +103,7 @@ class _Driver:
         if self.error:
             raise self.error
 
-    def _hear(self, stretches: Iterator[Stretch]) -> None:
+    def _hear(self, stretches: Generator[Stretch, None, None]) -> None:
         try:
             for stretch in stretches:
                 group_runs = self._groups[stretch.task.group]
@@ -109,7 +112,7 @@ class _Driver:
                 self._tell(lambda observer: observer.observe(group_runs, stretch))  # noqa: B023
         except BaseException as error:
             self.halt(error)
-            getattr(stretches, "close", lambda: None)()
+            stretches.close()
 
     def _tell(self, message: Callable[[Observer], None]) -> None:
         for observer in list(self._observers):
@@ -119,7 +122,9 @@ class _Driver:
                 self._observers.remove(observer)
                 self.halt(error)
 
-    def _in_threads(self, jobs: list[Job], devices: list[jax.Device]) -> Iterator[Stretch]:
+    def _in_threads(
+        self, jobs: list[Job], devices: list[jax.Device]
+    ) -> Generator[Stretch, None, None]:
         waiting, settings = iter(jobs), modes()
         # It is bounded, so that workers wait for a slow observer. `None` says that one has ended.
         done: queue.Queue[Stretch | None] = queue.Queue(2 * len(devices))
@@ -172,7 +177,7 @@ class _Driver:
                 stages = hot, program.initialize, program.order, program.begin, program.finish
                 yield from (functools.partial(job, choice, stage) for stage in stages if stage)
 
-    def _run_task(self, task: Task, device: jax.Device) -> Iterator[Stretch]:
+    def _run_task(self, task: Task, device: jax.Device) -> Generator[Stretch, None, None]:
         engine, group_runs = task.choice.engine, self._groups[task.group]
 
         def place(array: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,12 @@ def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
         table, _, bound, _ = group.problem.tree_flatten()[0]
         trees = {"the data": table, "the evaluation data": group.problem.eval_data}
         trees["bound values"] = bound
-        trees["start"] = group.start and [run.carry for run in dict.fromkeys(group.start.runs)]
+        # Each seed has its own digest, so that a branch can be given more of its trunk's seeds.
+        start = group.start if may_be_stored else None
+        trunks = (
+            {str(x): of_arrays(start.leaves(k)) for k, x in enumerate(plan.seeds)} if start else {}
+        )
+        own["start"] = json.dumps(trunks)
         groups.append(
             GroupRuns(
                 space=group.space,

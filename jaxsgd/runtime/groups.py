@@ -28,6 +28,7 @@ from jaxsgd.training.problem import (
     with_handles,
 )
 from jaxsgd.training.records import with_probe_handles
+from jaxsgd.training.run import swept_values
 from jaxsgd.training.settings import Settings, resolve, resolve_like
 from jaxsgd.training.timeline import record_steps
 
@@ -62,10 +63,7 @@ class Request(NamedTuple):
 
     def inherited(self) -> dict[str, Any]:
         """The values that a sweep gave the problem of the runs that these go on from."""
-        if not (swept := dict(self.start.runs[0].swept) if self.start else {}):
-            return {}
-        unbound = self.problem.accepts - {*self.problem.hyperparams, "batch_size"}
-        return {name: value for name, value in swept.items() if name in unbound}
+        return swept_values(self.start.runs[0], self.problem) if self.start else {}
 
 
 class BoundProgram(NamedTuple):

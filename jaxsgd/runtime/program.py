@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from jaxsgd.core.cache import CACHE
 from jaxsgd.core.fingerprint import digest, fingerprint, outline
-from jaxsgd.core.jaxprs import Graph
+from jaxsgd.core.jaxprs import Graph, nbytes
 from jaxsgd.core.tracing import Scope
 from jaxsgd.core.trees import PyTree
 from jaxsgd.engines.cost import Cost, count_work
@@ -20,7 +21,7 @@ from jaxsgd.storage.layout import Layout
 from jaxsgd.training import step
 from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
-from jaxsgd.training.optimizer import Optimizer
+from jaxsgd.training.optimizer import Optimizer, find_states
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import Record, eval_params, outcome, record
 from jaxsgd.training.sampling import Stream, stream_key
@@ -256,7 +257,10 @@ class Program:
         update = optimizer.jaxpr.jaxpr
         given = update.invars[sum(len(layout.leaves) for layout in optimizer.arguments[:3]) :]
         places = jax.tree.leaves(self.places.opt_state)
-        return {x for x in places if update.outvars[x] is given[x] and not from_model[x]}
+        held = {x for x in places if update.outvars[x] is given[x] and not from_model[x]}
+        # A wrapper such as `MultiSteps` passes them through a selection.
+        injected = find_states(self.places.opt_state, optax.InjectStatefulHyperparamsState)
+        return held.union(jax.tree.leaves([state.hyperparams for state in injected]))
 
     def _cost(self, parts: dict[str, Traced], scope: Scope) -> Cost:
         data, loss, update, measures = (
@@ -272,7 +276,8 @@ class Program:
         scratch = 4 * loss.elements / max(1, self._microbatches())
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes
         rows = 0
-        if loss.largest > _CACHED_BYTES and sampler and not self._microbatches():
+        weights = max(_CACHED_BYTES, *map(nbytes, self.carry.leaves))
+        if loss.largest > weights and sampler and not self._microbatches():
             separable: list[bool] = []
 
             def check(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[()]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxsgd.core.checks import as_count
@@ -50,8 +49,8 @@ def train_pure(request: Request, optimizer: Any, seed: Any) -> Run:
                 to_plain(start.runs[0].carry),
             )
             for place, source in start.onto(layout, settings).sources.items():
-                leaves[place] = earlier[source]
-            carry = layout.build(leaves)._replace(step=np.int32(first))
+                leaves[place] = jnp.asarray(earlier[source], layout.leaves[place].dtype)
+            carry = layout.build(leaves)
         carry, history = tracing.call(_whole, spec, carry, first, stop, differentiated=True)
         end = tracing.call(outcome, spec, carry, differentiated=True)
 

@@ -1,18 +1,21 @@
 """Go on from runs that have been trained already."""
 
 import collections
+import dataclasses
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jaxsgd.core.fingerprint import digest
 from jaxsgd.core.trees import has_tracer
+from jaxsgd.engines.interface import SHARED
 from jaxsgd.results.result import Result
 from jaxsgd.runtime.program import Program
 from jaxsgd.storage.layout import Layout, Leaf, to_plain
 from jaxsgd.storage.table import Checkpoint, history_dtype
-from jaxsgd.training.endings import has_ended, is_counter
+from jaxsgd.training.endings import has_ended
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import Run, require_carry
 from jaxsgd.training.settings import Settings, options_of
@@ -43,6 +46,11 @@ class Start(NamedTuple):
                     f"start has {len(start.configs)} configurations, and a sweep branches from "
                     f"one. Choose it, as in start=result.sel(config={start.configs[0]})."
                 )
+            if missing := sorted(set(seeds) - set(start.seeds)):
+                raise ValueError(
+                    f"start has no run with seed {missing[0]}. Give seeds from {start.seeds}, or "
+                    "branch them all from one run, start.run(config, seed)."
+                )
             runs = [start.run(int(start.configs[0]), int(seed)) for seed in seeds]
         elif not isinstance(start, Run):
             raise TypeError(
@@ -53,9 +61,17 @@ class Start(NamedTuple):
         if len(steps) > 1:
             raise ValueError(
                 f"the runs of start end at different steps, {sorted(steps)}. Finish its sweep, "
-                "with no stop, or choose seeds that agree."
+                "with no stop, or branch from one of them, start.run(config, seed)."
             )
-        return cls(steps.pop(), runs, is_branch)
+        # The carry of a run that ended early has the step at which that happened to be noticed.
+        step = steps.pop()
+        moved = {
+            run: dataclasses.replace(
+                run, carry=require_carry(run)._replace(step=jax.device_put(np.int32(step)))
+            )
+            for run in dict.fromkeys(runs)
+        }
+        return cls(step, [moved[run] for run in runs], is_branch)
 
     def options(self, problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
         """The options of the earlier runs, apart from those that are `given`."""
@@ -77,11 +93,6 @@ class Start(NamedTuple):
         run = self.runs[0]
         earlier = Layout.of(require_carry(run))
         new, old = (x.structure.unflatten(range(len(x.leaves))) for x in (carry, earlier))
-        changed = {
-            "best": settings.keep_best != run.settings.keep_best,
-            "plateau": settings.stop != run.settings.stop,
-        }
-        changed["latest"] = any(changed.values())
         sources: dict[int, int] = {}
         for field in Carry._fields:
             wanted, given = (
@@ -89,23 +100,35 @@ class Start(NamedTuple):
                 for layout, places in ((carry, new), (earlier, old))
             )
             if field == "opt_state" and wanted.keys() != given.keys():
-                given = _with_counters(wanted, given, run, old.step)
+                given = _with_counters(wanted, given, to_plain(run.carry), old.step)
             if field in ("params", "state", "opt_state"):
                 _require_same(field, wanted, given, carry, earlier)
-            if not changed.get(field):
-                sources |= {place: given[key] for key, place in wanted.items() if key in given}
-        return self._replace(
-            sources={a: b for a, b in sources.items() if not (self.is_branch and a in renewed)}
-        )
+            sources |= {place: given[key] for key, place in wanted.items() if key in given}
+        afresh = {
+            *jax.tree.leaves(_new_monitors(run, settings, new)),
+            *(renewed if self.is_branch else ()),
+        }
+        return self._replace(sources={a: b for a, b in sources.items() if a not in afresh})
+
+    def leaves(self, seed: int) -> list[Any]:
+        """What the run at a place among the seeds hands over, in the order of `sources`."""
+        leaves = to_plain(self.runs[seed].carry)
+        return [leaves[source] for source in self.sources.values()]
+
+    def kinds(self, program: Program) -> np.ndarray:
+        """A number for each seed, which is the same where the counters that a tile shares are."""
+        shared = [k for k, place in enumerate(self.sources) if program.carry_axes[place] == SHARED]
+        seeds = {run: seed for seed, run in enumerate(self.runs)}
+        known = {run: digest([self.leaves(seed)[k] for k in shared]) for run, seed in seeds.items()}
+        return np.unique([known[run] for run in self.runs], return_inverse=True)[1]
 
     def checkpoint(self, program: Program, configs: np.ndarray, seeds: np.ndarray) -> Checkpoint:
         """Some runs as they start. `None` stands for a leaf of the carry that begins afresh."""
         own, places = np.unique(seeds, return_inverse=True)
         runs, taken = [self.runs[seed] for seed in own], len(self.steps())
-        leaves = [to_plain(run.carry) for run in runs]
         carry: list[Any] = [None] * len(program.carry.leaves)
-        for place, source in self.sources.items():
-            carry[place] = np.stack([each[source] for each in leaves])[places]
+        for place, *arrays in zip(self.sources, *map(self.leaves, own), strict=True):
+            carry[place] = np.stack(arrays, dtype=program.carry.leaves[place].dtype)[places]
         history = []
         for leaf in program.record.leaves:  # A record that is new is NaN up to here.
             values = np.full((len(runs), taken, *leaf.shape), np.nan, history_dtype(leaf.dtype))
@@ -141,14 +164,34 @@ def _last_step(run: Run, options: dict[str, Any]) -> int:
             f"this Run holds {run.diverged.size} runs. Resume it under jax.vmap, or take one out "
             "with jax.tree.map(lambda x: x[0], run)."
         )
-    if run.stopped_at is None or has_tracer(run.stopped_at) or int(np.asarray(run.stopped_at)) < 0:
+    if not _has_stopped(run):
         return run.steps
-    if options.get("stop", run.settings.stop) == run.settings.stop:
+    if "stop" not in options:
         raise ValueError(
             f"the run stopped at step {run.stopped_at}, by {run.settings.stop}. To go on from "
-            "there, pass stop=None or another Stop."
+            "there, pass stop=None or a Stop."
         )
     return int(np.asarray(run.stopped_at))
+
+
+def _new_monitors(run: Run, settings: Settings, places: Carry) -> list[Any]:
+    """The places of what `keep_best` and `stop` cannot take over from an earlier run."""
+    afresh: list[Any] = [places.latest]
+    if settings.keep_best != run.settings.keep_best:
+        afresh.append(places.best)
+    old, new, plateau = run.settings.stop, settings.stop, places.plateau
+    if plateau is None or new is None or (old == new and not _has_stopped(run)):
+        return afresh
+    if old is None or (old.metric, old.mode) != (new.metric, new.mode):
+        return [*afresh, plateau]
+    # More patience goes on counting. The same again, or less, starts anew.
+    goes_on = (new.patience or 0) > (old.patience or 0)
+    return [*afresh, plateau.stopped_at, None if goes_on else plateau.waited]
+
+
+def _has_stopped(run: Run) -> bool:
+    at = run.stopped_at
+    return at is not None and not has_tracer(at) and int(np.asarray(at)) >= 0
 
 
 def _by_key(layout: Layout, places: list[int], is_chained: bool) -> dict[Hashable, int]:
@@ -166,16 +209,18 @@ def _by_key(layout: Layout, places: list[int], is_chained: bool) -> dict[Hashabl
 
 
 def _with_counters(
-    wanted: dict[Any, int], given: dict[Any, int], run: Run, step: int
+    wanted: dict[Any, int], given: dict[Any, int], leaves: list[Any], step: int
 ) -> dict[Hashable, int]:
-    """Let an optimizer gain or lose a schedule, whose only state is its count of the steps."""
-    counts = [x for x in jax.tree.leaves(run.opt_state) if is_counter(x)]
-    if has_tracer(counts) or any(
-        np.asarray(x) != np.asarray(require_carry(run).step) for x in counts
-    ):
-        return given
-    others = {key: place for key, place in given.items() if key[0][-1] != "count"}
-    return others | {key: step for key in wanted if key[0][-1] == "count"}
+    """Let an optimizer gain or lose a schedule, whose only state is its count of the updates."""
+    found = {key: place for key, place in given.items() if key[0][-1] != "count"}
+    updates = next((place for key, place in given.items() if key[0][-1] == "gradient_step"), step)
+    for path, number in (key for key in wanted if key[0][-1] == "count"):
+        beside = [place for key, place in given.items() if key[0] == path] or [updates]
+        counts = [leaves[place] for place in beside]
+        if len(counts) > 1 and (has_tracer(counts) or np.ptp(counts)):
+            return given  # They count different things, and nothing says which this one is.
+        found[path, number] = beside[0]
+    return found
 
 
 def _require_same(
@@ -193,7 +238,7 @@ def _require_same(
                 whose = "optimizer"
                 remedy = (
                     "Go on with the same kind. To start another from these parameters, train a "
-                    "problem with init=lambda key: run.params."
+                    "problem whose init returns run.params, with run.state if it has one."
                 )
             raise ValueError(
                 f"the run's state is another {whose}'s: it has {show(old, there)}, and this "

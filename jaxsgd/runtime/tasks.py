@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxsgd.core.fingerprint import digest
 from jaxsgd.engines.choice import Choice
 from jaxsgd.engines.interface import Tile, grid_pace
@@ -29,7 +31,10 @@ def make_tasks(
         tile = distributed.agree(choice.tile) if is_shared else choice.tile
         choice = choice._replace(tile=tile)
         group_runs.tiles[f"{request} {round}"] = [choice.engine.name, list(made_for), list(tile)]
-        for configs, seeds, start in group_runs.blocks(wanted):
+        # A tile holds its optimizer's counters once, and those of the trunks may differ.
+        kinds = group.start.kinds(group.program) if group.start else np.zeros(1, int)
+        blocks = (group_runs.blocks(wanted & (kinds == kind)) for kind in range(kinds.max() + 1))
+        for configs, seeds, start in itertools.chain.from_iterable(blocks):
             for s, c in itertools.product(
                 range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)
             ):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxsgd.training.timeline import EqualIntervals, next_segment
 
 _SEGMENT_SECONDS = 0.25
 _GROWTH = 16  # A segment has at most this many times the steps of the one before.
+_NAN_RECORDS = 8
 _CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_BYTES_PER_SECOND = 4e6  # A larger checkpoint is made less often.
 
@@ -75,7 +76,7 @@ def has_equal_intervals(group: Group, device: jax.Device) -> bool:
 
 def run_task(
     task: Task, group: Group, all_seeds: np.ndarray, past: Checkpoint | None, worker: Worker
-) -> Iterator[Stretch]:
+) -> Generator[Stretch, None, None]:
     """Yield after each segment. The last stretch has a checkpoint, also after a halt."""
     program, (engine, _, tile) = group.program, task.choice
     runs = _Runs(task, group, all_seeds, past, worker)
@@ -156,7 +157,7 @@ class _Runs:
         if past:
             places = seeds[:, None] * len(task.configs) + configs
             # Runs that became NaN were left early, with counters that the others must not share.
-            lead = np.argmax(leaves[program.places.step])
+            lead = np.argmin(_nan_counts(leaves[k] for k in jax.tree.leaves(program.places.params)))
             for place, (x, axes) in enumerate(zip(leaves, program.carry_axes, strict=True)):
                 if x is not None:
                     self._carry[place] = x[places] if axes == BY_RUN else x[lead]
@@ -166,6 +167,7 @@ class _Runs:
         self.taken: int = past.history[0].shape[1] if past else 0
         self.is_out_of_data = False
         if group.loader:
+            group.loader.is_halted = worker.is_halted
             group.loader.skip_to(self.step)
 
     @property
@@ -202,12 +204,13 @@ class _Runs:
         )
         results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(segment.intervals))
         if loader:  # JAX has returned before the segment has finished, so this overlaps with it.
-            loader.drop(segment.stop - self.step)
-            loader.read_ahead(min(steps + 1, int(self._records[-1]) - segment.stop))
+            loader.read_ahead(min(segment.stop + steps + 1, int(self._records[-1])) - self.step)
         self._carry, values = list(results[: len(self._carry)]), results[len(self._carry) :]
         values = [self._by_run(x)[:, : len(segment.records)] for x in values]
         if segment.records or not self._history:
             self._history.append(values)
+        if loader:  # The batches after a stop are left for a run that goes on from there.
+            loader.drop(max(self._last_steps(segment.stop).item() - self.step, 0))
         self.step, self.taken = segment.stop, segment.records.stop
         return reading + time.monotonic() - began
 
@@ -220,16 +223,16 @@ class _Runs:
     def have_ended(self) -> bool:
         """Whether every run has been stopped, or has become NaN for good."""
         program = self._program
-        loss = program.record.structure.unflatten(self._history[-1])["train_loss"][:, -1]
-        ended = np.zeros(len(loss), bool)
-        if (plateau := program.places.plateau) is not None:
-            ended = self._by_run(self._carry[plateau.stopped_at]) >= 0
-        if ended.all() or not (ended | np.isnan(loss)).all():
-            return bool(ended.all())
-        for place in jax.tree.leaves(program.places.params):
-            values = self._by_run(self._carry[place])
-            ended = ended | np.isnan(values).any(axis=tuple(range(1, values.ndim)))
-        return bool(ended.all())
+        ended, stop = self._last_steps(-1) >= 0, program.recipe.settings.stop
+        place = [leaf.path for leaf in program.record.leaves].index(("train_loss",))
+        losses = np.concatenate([part[place] for part in self._history[-_NAN_RECORDS:]], axis=1)
+        is_nan = np.isnan(losses[:, -_NAN_RECORDS:])
+        if ended.all() or (stop and stop.patience) or not (ended | is_nan[:, -1]).all():
+            return bool(ended.all())  # Patience runs out by itself.
+        params = [self._by_run(self._carry[k]) for k in jax.tree.leaves(program.places.params)]
+        share = _nan_counts(params) / sum(x[0].size for x in params)
+        # NaN in a few parameters, such as a row of an embedding, may spare later batches.
+        return bool((ended | (share > 0.5) | (share > 0) & (is_nan.sum(1) == _NAN_RECORDS)).all())
 
     def records_from(self, first: int) -> NewRecords:
         """The records from number `first` on."""
@@ -237,13 +240,9 @@ class _Runs:
         while sum(part[0].shape[1] for part in parts) < self.taken - first:
             parts.insert(0, self._history[-1 - len(parts)])
         steps, places = self._records[first : self.taken], self._program.places
-        last = np.full(len(self._history[0][0]), self.step)
-        if places.plateau is not None:
-            stopped_at = self._by_run(self._carry[places.plateau.stopped_at])
-            last = np.where(stopped_at < 0, last, stopped_at)
         first_loss = self._by_run(self._carry[places.guard.first_loss])
         values = settle(self._joined(parts), steps, first_loss, None) if parts else {}
-        return NewRecords(steps, values, last)
+        return NewRecords(steps, values, self._last_steps(self.step))
 
     def checkpoint(self) -> Checkpoint:
         program, loader, (configs, seeds) = self._program, self._group.loader, self._task.runs()
@@ -281,6 +280,13 @@ class _Runs:
         )
         return kernel(program.begin)(*self._given, *model)
 
+    def _last_steps(self, otherwise: int) -> np.ndarray:
+        """The step at which each run was stopped, if it was."""
+        if (plateau := self._program.places.plateau) is None:
+            return np.full(len(self._task.seeds) * len(self._task.configs), otherwise)
+        stopped_at = self._by_run(self._carry[plateau.stopped_at])
+        return np.where(stopped_at < 0, otherwise, stopped_at)
+
     def _joined(self, parts: list[list[np.ndarray]]) -> dict[str, np.ndarray]:
         joined = [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
         return self._program.record.structure.unflatten(joined)
@@ -292,3 +298,8 @@ class _Runs:
     def _by_run(self, array: Any) -> np.ndarray:
         own = self._own(array)
         return own.reshape(own.shape[0] * own.shape[1], *own.shape[2:])
+
+
+def _nan_counts(leaves: Iterable[np.ndarray]) -> np.ndarray:
+    """How many elements are NaN in each run."""
+    return np.sum([np.isnan(x).sum(axis=tuple(range(1, x.ndim))) for x in leaves], axis=0)

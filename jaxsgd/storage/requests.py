@@ -1,5 +1,6 @@
 """Compare a request with what a store holds, and join the two."""
 
+import json
 import pathlib
 from typing import Any
 
@@ -10,6 +11,10 @@ from jaxsgd.storage.index import Configs, StoredGroup, StoreIndex, matches
 from jaxsgd.storage.skeletons import from_json
 
 _DIGEST = "sha256:"
+_OTHER_START = (
+    "the run that it starts from (to take the stored runs further, make the call that stored them "
+    "again, with more steps)"
+)
 _REMEDY = "Undo the change, or give another folder; jaxsgd.load still reads this one."
 
 
@@ -36,8 +41,9 @@ def require_fresh(folder: pathlib.Path, stored: StoreIndex, request: StoreIndex)
         if steps not in then["lengths"] and (reason := _why_not(now, longest, changes)):
             changes = [f"steps was {longest} and is {steps}, {reason}"]
         if changes:
+            whose = "" if now["space"] == "optimizer" else f" for {now['space']!r}"
             raise StoreError(
-                f"the store {folder} holds another experiment. What differs for {now['space']!r}: "
+                f"the store {folder} holds another experiment. What differs{whose}: "
                 f"{'; '.join(changes)}. {_REMEDY}"
             )
     # A stored group that is asked for again vouches for the code behind the new ones.
@@ -49,8 +55,8 @@ def require_fresh(folder: pathlib.Path, stored: StoreIndex, request: StoreIndex)
             old = (namesakes or list(stored.groups.values()))[0]
             raise StoreError(
                 f"the store {folder} holds another experiment. It has {_describe(old)}, and the "
-                f"call asks for {_describe(group)} in its place. Ask for both, or give another "
-                "folder."
+                f"call asks for {_describe(group)} in its place. Give another folder, or ask "
+                "for both in one sweep."
             )
 
 
@@ -82,8 +88,13 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
             groups[key] = old._replace(configs=extra)
             continue
         lengths = sorted({*old.about["lengths"], *new.about["lengths"]})
+        then, now = (group.about["fingerprint"] for group in (old, new))
+        fingerprint = then | {
+            "start": json.dumps(json.loads(then["start"]) | json.loads(now["start"]))
+        }
         groups[key] = StoredGroup(
-            old.about | {"lengths": lengths, "tiles": new.about["tiles"]},
+            old.about
+            | {"lengths": lengths, "tiles": new.about["tiles"], "fingerprint": fingerprint},
             max(old.records, new.records, key=lambda records: records[-1]),
             Configs(*map(np.concatenate, zip(new.configs, extra, strict=True))),
         )
@@ -125,7 +136,11 @@ def _why_not(now: dict[str, Any], longest: int, changes: list[str]) -> str | Non
 
 
 def _changes(then: dict[str, str], now: dict[str, str]) -> list[str]:
-    names = [name for name in now if name != "versions" and then[name] != now[name]]
+    old, new = (json.loads(fingerprint["start"]) for fingerprint in (then, now))
+    shared = old.keys() & new.keys()
+    if any(old[seed] != new[seed] for seed in shared) or ((old or new) and not shared):
+        return [_OTHER_START]
+    names = [name for name in now if name not in ("versions", "start") and then[name] != now[name]]
     settings = [name for name in names if not now[name].startswith(_DIGEST)]
     if settings:  # They change the traces too, so the functions are not to be blamed yet.
         return [f"{name} was {then[name]} and is {now[name]}" for name in settings]

@@ -14,6 +14,7 @@ from jaxsgd.training.optimizer import Optimizer
 
 _FEWEST_STEPS, _MOST_STEPS = 1000, 100_000  # To wait for a move: a schedule may only pause.
 _ROUNDING = 1e-6  # Of its earlier rate, which is what rounding leaves of a rate of 0.
+_STEADY = 0.8
 _EARLIER = 31, 4, 2, 1  # The counters are shifted right by these, to give earlier steps.
 
 
@@ -25,8 +26,13 @@ def has_ended(optimizer: Any, params: PyTree, opt_state: optax.OptState, steps: 
     with Tracing() as tracing:
         given = Optimizer.of(optimizer, tracing), params, opt_state, wait
         move, arrays = tracing.compile(_first_move, *given, np.int32(0), np.float32(0))
-    earlier = np.max([move([*arrays[:-2], np.int32(x), np.float32(0)]) for x in _EARLIER])
-    return bool(earlier > 0 and move([*arrays[:-1], np.float32(_ROUNDING * earlier)]).item() == 0)
+
+    def size(shift: int, least: float = 0.0) -> float:
+        return move([*arrays[:-2], np.int32(shift), np.float32(least)]).item()
+
+    least = _ROUNDING * max(map(size, _EARLIER))
+    # A rate that has decayed this far is still falling, unlike what rounding leaves.
+    return least > 0 and size(0, least) == 0 and size(-1) >= _STEADY * size(0)
 
 
 def is_counter(leaf: Any) -> bool:
@@ -38,7 +44,8 @@ def _first_move(
 ) -> jax.Array:
     """The size of the first update above `least`, or 0.
 
-    Only the counters of the state advance, so the rest of it is always that of a new optimizer.
+    The counters of `aged` are shifted right, or doubled if `shift` is -1. Only they advance,
+    so the rest of it is always that of a new optimizer.
     """
     fresh = like(optimizer.init(params), aged)
     grads = optax.tree.ones_like(params)
@@ -46,7 +53,9 @@ def _first_move(
 
     def with_counters(opt_state: optax.OptState, shift: Any = 0) -> optax.OptState:
         def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-            return old >> jnp.asarray(shift, old.dtype) if is_counter(new) else new
+            if not is_counter(new):
+                return new
+            return jnp.where(shift < 0, 2 * old, old >> jnp.asarray(abs(shift), old.dtype))
 
         return jax.tree.map(choose, fresh, like(opt_state, aged))
 

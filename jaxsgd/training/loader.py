@@ -1,6 +1,6 @@
 """Stack the batches of a host iterable into the feeds of segments."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -20,44 +20,53 @@ def feed_length(batch_bytes: int) -> int:
 class Loader:
     """Reads batches in order, and starts again at the end of each pass.
 
+    A problem keeps its loader between calls, so a run that is resumed goes on in the same pass.
+
     Attributes:
         step: The step that the next batch is for.
-        last: The batch of the step before, or the first batch.
+        first, last: The first batch, and that of the step before.
         error: What the user's iterable raised. It ends the batches, so the run so far is kept.
+        is_halted: Says when to read no further.
     """
 
     def __init__(self, batches: Iterable[PyTree]) -> None:
         self._source = batches
-        can_repeat = isinstance(batches, Sized) and not isinstance(batches, Iterator)
-        self._length = len(batches) if can_repeat else 0  # type: ignore[arg-type]
+        self._restart()
+
+    def _restart(self) -> None:
         self._batches: Iterator[PyTree] = iter(())
-        self._read_in_pass = 0
         self._held: list[PyTree] = []
-        self.step = 0
+        self.step = self._unread = 0
         self.first: PyTree = None
         self.last: PyTree = None
         self.error: BaseException | None = None
+        self.is_halted: Callable[[], bool] = bool
 
-    def open(self) -> None:
-        """Read the first batch, which says what the batches are like."""
-        self.error = None
-        if not self.read_ahead(1) and self.first is None:
-            raise self.error or ValueError(
-                "the data loader yields no batches. Pass one that is not used up."
-            )
+    def __reduce__(self) -> tuple[type, tuple[Iterable[PyTree]]]:
+        return Loader, (self._source,)
+
+    def open(self, step: int) -> None:
+        """Get ready for a run that has taken `step` steps in earlier calls."""
+        if isinstance(self._source, Iterator):  # It is past the batches of those steps already.
+            self.step = max(self.step, step)
+        elif self.error or not 0 < self.step <= step:
+            self._restart()
+        self.error, self.is_halted = None, bool
         if self.first is None:
+            if not self.read_ahead(1):
+                raise self.error or ValueError(
+                    "the data loader yields no batches. Pass one that is not used up."
+                )
             self.first = self.last = self._held[0]
 
     def skip_to(self, step: int) -> None:
-        """Pass over the batches of earlier steps, without reading whole passes of known length."""
+        """Pass over the batches of earlier steps, once another batch is needed.
+
+        Each is read, since a loader that shuffles may draw its random numbers at any time.
+        """
         self.drop(min(len(self._held), max(step - self.step, 0)))
-        while self.step < step:
-            if self._length and step - self.step >= self._length:
-                self.step += (step - self.step) // self._length * self._length
-            elif self._next() is None:
-                return
-            else:
-                self.step += 1
+        self._unread += max(step - self.step, 0)
+        self.step = max(step, self.step)
 
     def feed(self, most: int, left: int) -> tuple[PyTree, int]:
         """A feed for up to `most` of the `left` steps of the run, and the steps that it is for.
@@ -86,23 +95,21 @@ class Loader:
     def read_ahead(self, count: int) -> bool:
         """Try to have `count` batches ready, and say whether there are that many."""
         while len(self._held) < count and (batch := self._next()) is not None:
-            # A copy, since a JAX array can share memory with a buffer that the loader refills.
-            self._held.append(jax.tree.map(_on_host, to_host(batch, "batch")))
+            if self._unread:
+                self._unread -= 1
+            else:  # A copy, since a JAX array can share memory with a buffer that is refilled.
+                self._held.append(jax.tree.map(_on_host, to_host(batch, "batch")))
         return len(self._held) >= count
 
     def _next(self) -> PyTree:
-        if self.error:
+        if self.error or self.is_halted():
             return None
         try:
             if (batch := next(self._batches, None)) is None:
-                if not isinstance(self._source, Iterator):
-                    self._length = self._read_in_pass or self._length
-                self._batches, self._read_in_pass = iter(self._source), 0
+                self._batches = iter(self._source)
                 batch = next(self._batches, None)
         except (Exception, KeyboardInterrupt) as error:
-            self.error = error
-            return None
-        self._read_in_pass += batch is not None
+            self.error, batch = error, None
         return batch
 
 

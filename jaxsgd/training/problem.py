@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -86,8 +86,7 @@ class Problem:
         }
         if self._holds_rows:
             vars(self)["data"] = to_device(self.data, "data")
-        elif is_loader(self.data) and isinstance(self.data, Iterator):
-            # An iterator cannot be read twice, so batches that were read ahead outlive a call.
+        elif is_loader(self.data):
             vars(self)["_loader"] = Loader(self.data)
 
     @property
@@ -202,9 +201,7 @@ def with_handles(problem: Problem, tracing: Tracing) -> Problem:
 def open_loader(problem: Problem, step: int) -> Loader:
     """The problem's batches for a run that has taken `step` steps in earlier calls."""
     loader = vars(problem).get("_loader") or Loader(problem.data)
-    loader.open()
-    if isinstance(problem.data, Iterator):  # It is past the batches of those steps already.
-        loader.step = max(loader.step, step)
+    loader.open(step)
     return loader
 
 

@@ -8,6 +8,7 @@ import optax
 
 from jaxsgd.core.trees import PyTree, has_tracer
 from jaxsgd.training.monitors import Best
+from jaxsgd.training.problem import Problem
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry
 
@@ -55,6 +56,12 @@ class Run:
         if self.stopped_at is not None and self.stopped_at >= 0:
             length = f"stopped at step {self.stopped_at} of {self.steps}"
         return f"Run({length}, {'diverged, ' if self.diverged else ''}{last})"
+
+
+def swept_values(run: Run, problem: Problem) -> dict[str, Any]:
+    """What a sweep gave the run's problem, apart from what the user has bound in this one."""
+    unbound = problem.accepts - {*problem.hyperparams, "batch_size"} if run.swept else ()
+    return {name: value for name, value in run.swept if name in unbound}
 
 
 def require_params(run: Run) -> PyTree:

@@ -140,7 +140,9 @@ def resolve(
     watched = (keep_best,) if isinstance(keep_best, str) else keep_best
     settings = Settings(
         record_every=record_every,
-        shortest_interval=record_every if is_default else math.ceil(record_every / 2),
+        shortest_interval=record_every
+        if is_default
+        else math.ceil(record_every / 2) % record_every,
         has_loader=is_loader(problem.data),
         sampler=sampler,
         batch_size=batch_size,

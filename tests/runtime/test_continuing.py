@@ -171,6 +171,9 @@ def test_a_stored_run_goes_on_in_a_new_loader(tmp_path, make):
     assert [run(steps) for steps in (2, 6, 10)] == [3, 63, 127 + 7]
 
 
+injected = optax.inject_hyperparams(optax.sgd)
+
+
 def cooldown(make, peak, start_step, total_steps):
     return make(optax.linear_schedule(peak, 0.0, total_steps - start_step, start_step))
 
@@ -190,7 +193,10 @@ def test_branches_equal_whole_runs_with_their_schedules(logistic, engine, make):
     assert_close(result.history.train_loss.drop_sel(step=18)[0, 0], whole.history["train_loss"])
 
 
-@pytest.mark.parametrize("factory", [sg.sgd, optax.inject_hyperparams(optax.sgd)])
+@pytest.mark.parametrize(
+    "factory",
+    [sg.sgd, injected, lambda learning_rate: optax.MultiSteps(injected(learning_rate), 1)],
+)
 def test_a_branch_has_its_own_hyperparameters(bowl, engine, factory):
     trunk = sg.train(bowl, factory(0.5), steps=2)
     space = sg.grid(factory, learning_rate=[0.1, 0.2])
@@ -206,6 +212,10 @@ def test_branches_of_one_run_differ_by_their_seeds_and_may_record_more(logistic,
     assert_close(history.val_loss[1], whole.history["val_loss"])
     assert (history.val_loss[0] != history.val_loss[1]).values.tolist() == [0, 0, 0, 1, 1]
     assert history.grad_norm[0].isnull().values.tolist() == [1, 1, 1, 0, 0]
+    sg.train(logistic, sg.adam(0.1), steps=8, seed=1, store=tmp_path / ".trunk", **OPTIONS)
+    sg.sweep(
+        logistic, SPACE, start=sg.load(tmp_path / ".trunk").run(0, 1), **request | {"seeds": 3}
+    )
     other = sg.train(logistic, sg.adam(0.2), steps=8, seed=1, **OPTIONS)
     with pytest.raises(sg.StoreError, match="start"):
         sg.sweep(logistic, SPACE, start=other, **request)
@@ -225,7 +235,7 @@ def test_a_start_that_does_not_fit_is_refused(logistic, bowl):
     result = sg.sweep(bowl, SPACE, seeds=2, steps=2)
     for problem, space, seeds, start, message in [
         (bowl, SPACE, 2, result, "2 configurations"),
-        (bowl, SPACE, 3, result.sel(config=0), "no run has seed 2"),
+        (bowl, SPACE, 3, result.sel(config=0), "no run with seed 2"),
         (bowl, sg.grid(sg.sgd, learning_rate=0.1), 1, result.run(0, 0), "another optimizer's"),
         (logistic, SPACE, 1, result.run(0, 0), "another problem's"),
         (bowl, SPACE, 1, result.params(0, 0), "Pass the Run"),
@@ -279,6 +289,7 @@ def test_a_branch_whose_schedule_counts_from_the_branch_is_refused(bowl):
         sg.sgd(sg.schedules.cyclical(0.1, 4)),
         optax.MultiSteps(sg.adam(0.1), 3),
         optax.lbfgs(),
+        sg.adam(optax.exponential_decay(1.0, 1, 0.01)),
         optax.contrib.schedule_free_adamw(0.1),
     ],
 )
@@ -311,3 +322,93 @@ def test_a_store_gives_back_the_models_own_classes(tmp_path):
         sg.load(tmp_path, like=problem).params(0, 0)
     with pytest.raises(ValueError, match="problem that it was trained on"):
         sg.load(tmp_path, like=dataclasses.replace(problem, init=lambda key: 1.0)).params(0, 0)
+
+
+def summing(batches, **more):
+    return sg.Problem(lambda key: 0.0, lambda p, x: -p * x.mean(), batches, **more)
+
+
+def counting():
+    return (np.full(1, float(i)) for i in range(1, 1000))
+
+
+class Shuffled:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        return iter(self.rng.normal(size=(5, 1)))
+
+
+def test_a_loader_that_shuffles_goes_on_with_the_same_batches(tmp_path):
+    whole, problem = sg.train(summing(Shuffled()), sg.sgd(1.0), steps=30), summing(Shuffled())
+    first = sg.train(problem, sg.sgd(1.0), steps=17, store=tmp_path)
+    assert sg.resume(problem, sg.sgd(1.0), first, steps=13).params == whole.params
+    assert sg.resume(summing(Shuffled()), sg.sgd(1.0), first, steps=13).params == whole.params
+    assert (
+        sg.train(summing(Shuffled()), sg.sgd(1.0), steps=30, store=tmp_path).params == whole.params
+    )
+
+
+def test_an_iterator_is_past_the_steps_that_a_store_supplied(tmp_path):
+    for _ in range(2):
+        problem = summing(counting())
+        run = sg.train(problem, sg.sgd(1.0), steps=10, store=tmp_path)
+        assert sg.resume(problem, sg.sgd(1.0), run, steps=5).params == 120
+
+
+def test_an_iterator_keeps_the_batches_after_a_stop():
+    problem = summing(counting(), eval_data={"val": [1.0]})
+    run = sg.train(problem, sg.sgd(1.0), steps=100, stop=sg.Stop("val_loss", target=-15))
+    assert sg.resume(problem, sg.sgd(1.0), run, steps=3, stop=None).params == 36
+
+
+@pytest.mark.parametrize(("patience", "stopped_at"), [(10, 10), (3, 6)])
+def test_more_patience_goes_on_counting_and_the_same_starts_anew(patience, stopped_at):
+    problem = summing([1.0], eval_data={"val": [-1.0]})
+    run = sg.train(problem, sg.sgd(1.0), steps=100, stop=sg.Stop("val_loss", patience=3))
+    stop = sg.Stop("val_loss", patience=patience)
+    assert sg.resume(problem, sg.sgd(1.0), run, steps=100, stop=stop).stopped_at == stopped_at
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.sgd,
+        optax.adam,
+        lambda rate: optax.MultiSteps(optax.sgd(rate), 5),
+        lambda rate: optax.apply_if_finite(optax.adam(rate), 3),
+    ],
+)
+def test_a_stopped_run_gains_a_schedule_at_its_own_count(bowl, make):
+    stop = sg.Stop("train_loss", target=0.4)
+    run = sg.train(bowl, make(0.05), steps=1000, record_every=5, stop=stop)
+    updates = int(run.stopped_at) // (5 if isinstance(make(0.05), optax.MultiSteps) else 1)
+    schedule = optax.linear_schedule(0.05, 0.0, 30, updates)
+    whole = sg.train(bowl, make(schedule), steps=int(run.stopped_at) + 20)
+    assert_close(sg.resume(bowl, make(schedule), run, steps=20, stop=None).params, whole.params)
+
+
+def test_branches_keep_the_counters_of_their_own_trunks(engine):
+    init = lambda key: 2.0 ** jax.random.randint(key, (), 0, 6)  # noqa: E731
+    problem, space = sg.Problem(init, lambda p, batch: p**2), sg.grid(optax.adam, learning_rate=0.1)
+    trunk = sg.sweep(problem, space, seeds=6, steps=10, compute_dtype="float16")
+    result = sg.sweep(
+        problem, space, seeds=6, steps=5, start=trunk, compute_dtype=None, engine=engine
+    )
+    before, after = (
+        [int(x.run(0, s).opt_state[0].count) for s in range(6)] for x in (trunk, result)
+    )
+    assert len(set(before)) > 1
+    assert after == [count + 5 for count in before]
+
+
+def test_diagnostics_measure_the_loss_that_a_stored_run_had(tmp_path):
+    init = lambda key: optax.LookaheadParams(1.0, 1.0)  # noqa: E731
+    problem = sg.Problem(init, lambda p, batch, scale=1.0: scale * (p.fast**2 + p.slow**2) / 2)
+    space = sg.grid(lambda: optax.lookahead(sg.sgd(0.1), 2, 0.5), scale=3.0)
+    sg.sweep(problem, space, seeds=1, steps=1, store=tmp_path)
+    assert sg.diagnostics.sharpness(problem, sg.load(tmp_path).run(0, 0)).value == pytest.approx(3)

@@ -140,11 +140,11 @@ def test_ctrl_c_loses_no_batch_of_an_iterator(press):
 
 
 def test_an_error_in_a_callback_or_a_loader_comes_after_the_store_is_written(logistic, tmp_path):
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) as caught:
         sg.train(
             logistic, sg.adam(0.1), callback=at_step(14, lambda: 1 / 0), store=tmp_path, **OPTIONS
         )
-    assert sg.load(tmp_path).run(0, 0).steps == 14
+    assert sg.load(tmp_path).run(0, 0).steps == caught.value.run.steps == 14
     batches = (np.full(1, 1 / (40 - i)) for i in range(100))
     problem = sg.Problem(lambda key: 0.0, lambda p, x: p * x.mean(), batches)
     with pytest.raises(ZeroDivisionError):
@@ -175,6 +175,13 @@ def test_a_nan_loss_with_sound_parameters_goes_on(fit, monkeypatch):
     monkeypatch.setattr(tiles, "_SEGMENT_SECONDS", 0)
     loss = lambda p, step: p + jnp.where(step < 5, jnp.nan, 0)  # noqa: E731
     assert fit(sg.Problem(lambda key: 0.0, loss, lambda key, step: step), steps=10).params == -5
+
+
+def test_nan_in_a_row_that_is_not_read_again_does_not_end_a_run(fit, monkeypatch):
+    monkeypatch.setattr(tiles, "_SEGMENT_SECONDS", 0)
+    loss = lambda p, row: p[row] * jnp.where(row == 0, jnp.nan, 1)  # noqa: E731
+    problem = sg.Problem(lambda key: jnp.zeros(5), loss, lambda key, step: jnp.minimum(step, 4))
+    assert fit(problem, steps=10).history["train_loss"][-1] == -2.5
 
 
 @pytest.mark.parametrize(("progress", "shown"), [(None, False), (True, True)])

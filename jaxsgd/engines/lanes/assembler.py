@@ -139,10 +139,18 @@ class Assembler:
 
     def pick(self, x: Operand, picks: Sequence[int]) -> Operand:
         """A vector of some elements of `x`, which may be repeated."""
+        if len(picks) == 1:
+            return self._new(f"extractelement {x}, i32 {picks[0]}", x.dtype, 1, x.level)
         return self._shuffle(x, x, picks)
 
     def join(self, parts: list[Operand]) -> Operand:
-        """Equal vectors end to end. Their number is a power of two."""
+        """Equal vectors, or scalars, end to end. Their number is a power of two."""
+        if parts[0].width == 1:
+            vector = Operand("poison", parts[0].dtype, len(parts))
+            for k, x in enumerate(parts):
+                text, level = f"insertelement {vector}, {x}, i32 {k}", max(vector.level, x.level)
+                vector = self._new(text, x.dtype, len(parts), level)
+            return vector
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self._shuffle(x, y, range(2 * x.width)) for x, y in pairs]

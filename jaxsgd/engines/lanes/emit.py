@@ -19,13 +19,13 @@ _SCRATCH = Operand("%scratch", POINTER)
 class Position(NamedTuple):
     """The index `base + offset` along an axis, or a vector of `run` indices from there on.
 
-    Such a vector has `lanes` elements side by side for each of its indices.
+    In varying work such a vector has `lanes` elements side by side for each of its indices.
     """
 
     base: Operand
     offset: int = 0
     run: int = 1
-    lanes: int = 1
+    lanes: int = 0
 
 
 Point = Sequence[Position]
@@ -91,7 +91,7 @@ class _Emitter:
             value = self._each(value, lanes) if run > 1 else value
         elif e.op == "load":
             value = self._registers.get(e.param) or self._load(e.param, e.args, point, known)
-            if (chunk := _chunk_of(point)) and value.width == chunk[1].lanes:
+            if (chunk := _chunk_of(point)) and value.width == chunk[1].lanes > 1:
                 value = asm.pick(value, [*range(value.width)] * chunk[1].run)
         else:
             args = [self._value(arg, point, known) for arg in e.args]
@@ -220,15 +220,16 @@ class _Emitter:
         def write(counters: list[Operand], _: list[Operand]) -> None:
             point, known = [Position(i) for i in counters], dict[Expr, Operand]()
             if run > 1:
-                point[-1] = self._chunk_at(counters[-1], 0, node.extent[-1], run, self._width(node))
+                point[-1] = self._chunk_at(counters[-1], 0, node.extent[-1], run, node)
             self._store(self._value(node.body, point, known), node.target, node.index, point, known)
 
         self._changing = node.target
         self._count(_ranges(in_chunks(node.extent, run)), write)
         self._changing = None
 
-    def _chunk_at(self, number: Operand, offset: int, size: int, run: int, lanes: int) -> Position:
+    def _chunk_at(self, number: Operand, offset: int, size: int, run: int, node: Node) -> Position:
         """Chunk `number + offset` of an axis. The last is moved back to end at the edge."""
+        lanes = self._target.width * node.varying
         first = number if number is _ZERO else self.asm.apply("mul", number, constant(run))
         if not size % run:
             return Position(first, offset * run, run, lanes)
@@ -241,8 +242,8 @@ class _Emitter:
         """The point at `cell` from `corner`, both of which count chunks along the last axis."""
         point = [Position(*pair) for pair in zip(corner, cell, strict=True)]
         if nest.chunk > 1:
-            lanes = self._width(next(iter(nest.members)))
-            point[-1] = self._chunk_at(corner[-1], cell[-1], nest.shape[-1], nest.chunk, lanes)
+            node = next(iter(nest.members))
+            point[-1] = self._chunk_at(corner[-1], cell[-1], nest.shape[-1], nest.chunk, node)
         return point
 
     def _nest(self, nest: Nest) -> None:
@@ -350,7 +351,7 @@ class _Emitter:
 
 def _chunk_of(point: Point) -> tuple[int, Position] | None:
     """The axis along which a vector holds the lanes of several indices, if one does."""
-    return next(((k, x) for k, x in enumerate(point) if x.run > 1 and x.lanes > 1), None)
+    return next(((k, x) for k, x in enumerate(point) if x.run > 1 and x.lanes), None)
 
 
 def _part(point: Point, k: int) -> Point:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxsgd.engines import hardware
-from jaxsgd.engines.cost import Cost
+from jaxsgd.engines.cost import CHUNKS, Cost
 from jaxsgd.engines.interface import (
     BY_RUN,
     Axes,
@@ -27,7 +27,8 @@ class LaneEngine:
     """Runs a stage as one native loop in which each SIMD lane is a run.
 
     If a tile's configurations fill whole blocks, the lanes of a block share a seed, and with it
-    each batch. Otherwise the lanes mix seeds, and each gathers its own.
+    each batch. Otherwise the lanes mix seeds, and each gathers its own. A block with fewer lanes
+    than a vector fills the rest of it from the last axis of each array.
 
     Args:
         fallback: Runs a stage that the lane compiler does not support, such as a rare initializer.
@@ -42,7 +43,7 @@ class LaneEngine:
     def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
         widest = tuning.REGISTERS_WIDE * host.vector_bytes() // cost.itemsize
         tiles = [
-            lay_out(cost, seeds, configs, lanes)
+            lay_out(cost, seeds, configs, lanes)._replace(rows=_best_rows(cost, lanes))
             for lanes in kernel.WIDTHS
             for lay_out in (self._shared_seeds, self._mixed_seeds)
             if lanes <= widest
@@ -51,14 +52,10 @@ class LaneEngine:
         return min(tiles, key=lambda tile: grid_pace(self, cost, tile, seeds, configs))
 
     def pace(self, cost: Cost, tile: Tile) -> float:
-        register, working_set = host.vector_bytes(), tile.lanes * cost.live_bytes
-        size = max(tile.lanes * cost.itemsize, register)
-        seconds = cost.work.seconds(*tuning.SPEED) * size / tuning.SPEED_BYTES
+        seconds = _block_seconds(cost, tile.lanes, tile.rows)
         if _mixes_seeds(tile) and cost.batch_bytes:
             gather = tuning.GATHER_LATENCY + cost.batch_bytes / tuning.GATHER_SPEED
             seconds = seconds * tuning.MIXED_SEEDS + tile.lanes * gather
-        if working_set > (tuning.L1_BYTES if size > register else 2 * hardware.cache_bytes()):
-            seconds *= tuning.SPILLED
         return math.ceil(tile.seeds * tile.configs / tile.lanes) * (seconds + tuning.STEP_LATENCY)
 
     def _shared_seeds(self, cost: Cost, seeds: int, configs: int, lanes: int) -> Tile:
@@ -105,6 +102,37 @@ def translate(stage: Stage, tile: Tile) -> LaneProgram:
     if isinstance(known := stage.compiled[varying], str):
         raise Unsupported(known)
     return known
+
+
+def _block_seconds(cost: Cost, lanes: int, rows: int) -> float:
+    """Guess the seconds of one step of a block, which takes `rows` at a time unless that is 0."""
+    register, work = host.vector_bytes(), cost.work
+    chunk = max(1, register // (4 * lanes))
+    size = lanes * chunk * cost.itemsize
+    products, elements = (
+        x[CHUNKS.index(chunk)] / x[0] if x[0] else 1.0 for x in work.vectors.tolist()
+    )
+    parts = cost.rows / rows if rows else 1
+    sums = (parts - 1) * tuning.PART_ELEMENTS * cost.state_bytes / cost.itemsize
+    packed = work._replace(
+        products=work.products * products, elements=(work.elements + sums) * elements
+    )
+    seconds = packed.seconds(*tuning.SPEED) * size / tuning.SPEED_BYTES
+    seconds *= 1 + tuning.NARROW * (chunk - 1)
+    if lanes * cost.itemsize > register and lanes * cost.live_bytes > tuning.L1_BYTES:
+        return seconds * tuning.SPILLED
+    # Of the state, only the parameters are read in every part.
+    working_set = lanes * (cost.state_bytes / 3 + (cost.live_bytes - cost.state_bytes) / parts)
+    doublings = math.log2(max(1, working_set / hardware.cache_bytes()))
+    return seconds * min(1 + tuning.DOUBLING * doublings, tuning.MOST_SPILLED)
+
+
+def _best_rows(cost: Cost, lanes: int) -> int:
+    sizes = [
+        0,
+        *(size for size in range(1, min(cost.rows, tuning.MOST_ROWS + 1)) if not cost.rows % size),
+    ]
+    return min(sizes, key=lambda rows: _block_seconds(cost, lanes, rows))
 
 
 def _mixes_seeds(tile: Tile) -> bool:

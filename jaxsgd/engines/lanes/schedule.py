@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
     layouts: dict[Node, Sequence[int]] = {}
     nests = [s for s, _ in events(statements) if isinstance(s, Nest)]
     for nest in sorted(nests, key=lambda nest: next(iter(nest.members)).block.depth):
+        _choose_last_axis(nest, target)
         nest.order, nest.tile = tuple(range(len(nest.shape))), (1,) * len(nest.shape)
         nest.in_place = not {*map(owner, nest.stored)}.isdisjoint(map(owner, reads(nest)))
         if any(isinstance(node, Reduce) for node in nest.members):
@@ -97,6 +99,17 @@ def is_dense(index: Sequence[Expr], axis: int) -> bool:
     moving = [(k, term.op, step) for k, term, step in terms if term.axes >> axis & 1]
     gathers = any(load.param.varying for i in index for load in i.loads)
     return moving == [(len(index) - 1, "axis", 1)] and not gathers
+
+
+def _choose_last_axis(nest: Nest, target: Target) -> None:
+    """Chunks run along a nest's last axis, so make that the one along which most is stored."""
+    votes = collections.Counter(nest.members[node][-1] for node in nest.stored)
+    if not votes or target.chunk_of(nest.stored[0], 2) == 1:
+        return
+    ((last, _),) = votes.most_common(1)
+    order = sorted(range(len(nest.shape)), key=lambda k: k == last)
+    nest.shape = tuple(nest.shape[k] for k in order)
+    nest.members = {node: tuple(map(order.index, at)) for node, at in nest.members.items()}
 
 
 def _tile_gathers(nest: Nest, target: Target) -> None:
@@ -194,7 +207,7 @@ def _widest_chunk(nest: Nest, target: Target) -> int:
         return 1
     members, last = nest.members, len(nest.shape) - 1
     node = next(iter(members))
-    if node.varying and target.width > 1:
+    if node.varying:
         # An index is worked out for one part of a chunk at a time, and a member only for all.
         indices = (i for member in members for load in member.loads for i in load.args)
         if any(load.param in members for i in indices for load in i.loads):

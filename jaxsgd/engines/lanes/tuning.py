@@ -38,9 +38,15 @@ REGISTERS_WIDE = 4
 # Lanes that mix seeds gather their own batches, at so many bytes per second, and load more.
 GATHER_SPEED, GATHER_LATENCY = 3e10, 1.5e-9
 MIXED_SEEDS = 1.2
-# The factor for a block that leaves the cache: level 1 if it is wide, and otherwise level 2.
+# The factor for a block that is several registers wide and leaves the level 1 cache.
 SPILLED = 1.4
 L1_BYTES = 2**17
+# Each doubling of a block's working set beyond the level 2 cache adds this share, up to a factor.
+DOUBLING, MOST_SPILLED = 0.12, 1.6
+# Each further index in a vector adds this share, for the work that cannot be packed.
+NARROW = 0.05
+# Each further part of a batch costs this many operations for each number in the run's state.
+PART_ELEMENTS, MOST_ROWS = 4, 256
 
 # A tile has as many blocks as take this long, so that Python's share is small.
 TILE_SECONDS = 0.05

@@ -39,7 +39,7 @@ def on_xla(function, args, varying):
     return [(jax.tree_util.keystr(path), y) for path, y in jax.tree.leaves_with_path(stacked)]
 
 
-def check(function, args, varying, *, widths=(4, 8, 16), rtol=0.0, atol=0.0):
+def check(function, args, varying, *, widths=(1, 4, 16), rtol=0.0, atol=0.0):
     """Asserts that lanes and XLA agree. With no tolerance, zeros must have the same sign too."""
     expected = on_xla(function, args, varying)
     for width in widths:
