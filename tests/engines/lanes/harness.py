@@ -39,6 +39,13 @@ def on_xla(function, args, varying):
     return [(jax.tree_util.keystr(path), y) for path, y in jax.tree.leaves_with_path(stacked)]
 
 
+def draw_varying(rng, args):
+    """Makes a random few of the arguments uniform, but never all. Returns them and their flags."""
+    varying = rng.random(len(args)) < 0.6
+    varying[rng.integers(len(args))] = True
+    return [x if flag else x[0] for x, flag in zip(args, varying, strict=True)], varying.tolist()
+
+
 def check(function, args, varying, *, widths=(4, 8, 16), rtol=0.0, atol=0.0):
     """Asserts that lanes and XLA agree. With no tolerance, zeros must have the same sign too."""
     expected = on_xla(function, args, varying)

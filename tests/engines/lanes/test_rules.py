@@ -252,6 +252,7 @@ def control(x, n, k):
         "swap": lax.fori_loop(0, n, lambda _, s: (s[1], s[0], s[0] + s[2]), (x, x + 1, x)),
         "switch": [lax.switch(which, branches, x) for which in (k, n, n - 2, n - 9)],
         "cond": lax.cond(n > 1, lambda: x.at[n].set(9), lambda: x),
+        "cond_gradient": jax.grad(lambda x: lax.cond(k > 1, jnp.square, jnp.abs, x * x).sum())(x),
     }
 
 

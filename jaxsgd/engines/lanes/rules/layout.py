@@ -34,6 +34,7 @@ def _iota(g: Builder, out: Out, *, dimension: int) -> Array:
 
 
 @rule("empty", ignore=["dtype", "shape"])
+@rule("empty2", ignore=["dtype", "memory_space"])
 def _empty(g: Builder, out: Out) -> Array:
     return full(out.shape, 0, out.dtype)
 
