@@ -160,6 +160,9 @@ class Assembler:
         dtype = args[-1].dtype
         if op == "select":
             return self._new(f"select {', '.join(map(str, args))}", dtype, width, level)
+        if op == "any_lane":
+            name = f"llvm.vector.reduce.or.{_suffix(BOOL, width)}"
+            return self._call(name, BOOL, 1, args) if width > 1 else args[0]
         name = _OPERATIONS[op][{"f": 0, "i": 1}.get(dtype.kind, 2)]
         if name[0] == "@":
             return self._call(f"llvm.{name[1:]}.{_suffix(dtype, width)}", dtype, width, args)

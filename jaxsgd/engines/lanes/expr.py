@@ -134,6 +134,11 @@ def select(condition: Expr, if_true: Any, if_false: Any) -> Expr:
     return _build("select", args[0].dtype, (condition, *args))
 
 
+def any_lane(x: Expr) -> Expr:
+    """Whether a bool is true in any lane. Only the condition of a loop may be made of this."""
+    return apply("any_lane", x)
+
+
 def clip(x: Expr, low: Any, high: Any) -> Expr:
     return apply("min", apply("max", x, low), high)
 
@@ -236,6 +241,7 @@ _FOLD: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     **{op: getattr(np, f"bitwise_{op}") for op in ("and", "or", "xor")},
     "fma": lambda x, y, z: x.dtype.type(np.longdouble(x) * y + z),
+    "any_lane": np.bool_,
     "div": np.divide,
     "rem": np.fmod,
     "max": np.maximum,
