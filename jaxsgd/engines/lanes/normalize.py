@@ -5,6 +5,7 @@ goes through its rule. All that the compiler cannot do is found here.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,6 +93,16 @@ def _flags(arrays: Sequence[Array]) -> Flags:
     return tuple(x.varying for x in arrays)
 
 
+def _is_mapped(loop: JaxprEqn) -> bool:
+    """Whether `vmap` has given a `while` one condition for each leading index of its carries."""
+    return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
+
+
+def _choose(g: Builder, which: Array, new: Array, old: Array) -> Array:
+    """`new` or `old`, by a bool for each of their leading indices."""
+    return g.map(new.shape, lambda i: ex.select(which[i], new[i], old[i]))
+
+
 class _Variation:
     """Finds which values may differ between lanes, as a loop must know before it is translated."""
 
@@ -114,14 +125,21 @@ class _Variation:
         if name in CALLS:
             return self.of_jaxpr(eqn.params[CALLS[name]], flags)
         if name == "while":
-            _, fixed, carried = while_operands(eqn.params, flags)
-            return self._settle(eqn.params["body_jaxpr"], fixed, carried, [])
+            ragged, carried = self.of_while(eqn, flags)
+            return tuple(ragged or flag for flag in carried)
         if name == "scan":
             return self._settle(eqn.params["jaxpr"], *scan_operands(eqn.params, flags))
         if name == "cond" and not flags[0]:
             results = [self.of_jaxpr(branch, flags[1:]) for branch in eqn.params["branches"]]
             return tuple(map(any, zip(*results, strict=True)))
         return (any(flags),) * len(eqn.outvars)
+
+    def of_while(self, eqn: JaxprEqn, flags: Flags) -> tuple[bool, Flags]:
+        """Whether the condition varies, and which carries do among the lanes that still loop."""
+        tested, fixed, first = while_operands(eqn.params, flags)
+        carried = self._settle(eqn.params["body_jaxpr"], fixed, first, [])
+        (ragged,) = self.of_jaxpr(eqn.params["cond_jaxpr"], (*tested, *carried))
+        return ragged, (True,) * len(carried) if ragged and _is_mapped(eqn) else carried
 
     def _settle(self, body: Any, fixed: list[bool], carried: list[bool], rows: list[bool]) -> Flags:
         while True:
@@ -137,6 +155,9 @@ class _Translator:
         self.g = Builder()
         self._variation = _Variation()
         self._expansions: list[Any] = []  # Kept alive, since `_Variation` knows jaxprs by `id`.
+        # The lanes whose runs reach the code being translated. The others compute it too, on
+        # values that it was never meant for, so they must have no say in when a loop ends.
+        self._active = full((), True, BOOL)
 
     def run(self, closed: Any, args: Sequence[Array]) -> list[Array]:
         jaxpr = open_jaxpr(closed)
@@ -151,6 +172,13 @@ class _Translator:
             results = self._equation(eqn, [read(var) for var in eqn.invars])
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+    def _run_in(self, active: Array, closed: Any, args: Sequence[Array]) -> list[Array]:
+        """`run` for code that only the `active` lanes reach."""
+        outer, self._active = self._active, active
+        results = self.run(closed, args)
+        self._active = outer
+        return results
 
     def _constant(self, value: Any, aval: Any) -> Array:
         out = _out(aval)
@@ -189,19 +217,44 @@ class _Translator:
         return results
 
     def _while(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
-        test_args, body_args, first = while_operands(eqn.params, args)
+        g, (test_args, body_args, first) = self.g, while_operands(eqn.params, args)
+        ragged, varying = self._variation.of_while(eqn, _flags(args))
 
-        def tested(carried: list[Array]) -> list[Array]:
-            (again,) = self.run(eqn.params["cond_jaxpr"], test_args + carried)
-            if again.varying:
-                raise Unsupported("while with a condition that differs between runs")
-            return [again, *carried]
+        def test(active: Array, carried: list[Array]) -> list[Array]:
+            """Whether any lane goes on, and which lanes do."""
+            (again,) = self._run_in(active, eqn.params["cond_jaxpr"], test_args + carried)
+            anywhere = g.reduce("or", (), again.shape, lambda _, r: again[r])
+            going = g.elementwise(operator.and_, active, anywhere)
+            return [Array((), ex.any_lane(going.element)) if going.varying else going, going]
 
-        def step(carried: list[Array]) -> list[Array]:
-            return tested(self.run(eqn.params["body_jaxpr"], body_args + carried[1:]))
+        def advance(active: Array, carried: list[Array]) -> list[Array]:
+            results = self._run_in(active, eqn.params["body_jaxpr"], body_args + carried)
+            if not _is_mapped(eqn):
+                return results
+            (again,) = self._run_in(active, eqn.params["cond_jaxpr"], test_args + carried)
+            return [_choose(g, again, *pair) for pair in zip(results, carried, strict=True)]
 
-        varying = self._variation.of_equation(eqn, _flags(args))
-        return self.g.loop(tested(first), (False, *varying), step)[1:]
+        def step(state: list[Array]) -> list[Array]:
+            carried = advance(self._active, state[1:])
+            return [test(self._active, carried)[0], *carried]
+
+        if not ragged:
+            return g.loop([test(self._active, first)[0], *first], (False, *varying), step)[1:]
+
+        # A lane keeps its results from the pass in which it ends. A carry that the remaining lanes
+        # share, such as a counter, also has a uniform copy, so that indexing by it stays cheap.
+        shared = [k for k, flag in enumerate(varying) if not flag]
+
+        def ragged_step(state: list[Array]) -> list[Array]:
+            (_, going), kept, copies = split(state, 2, len(first))
+            uniform = dict(zip(shared, copies, strict=True))
+            carried = advance(going, [uniform.get(k, x) for k, x in enumerate(kept)])
+            kept = [_choose(g, going, *pair) for pair in zip(carried, kept, strict=True)]
+            return [*test(going, carried), *kept, *(carried[k] for k in shared)]
+
+        state = [*test(self._active, first), *first, *(first[k] for k in shared)]
+        flags = [False, True, *[True] * len(first), *[False] * len(shared)]
+        return g.loop(state, flags, ragged_step)[2 : 2 + len(first)]
 
     def _scan(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         g, length = self.g, eqn.params["length"]
@@ -227,7 +280,9 @@ class _Translator:
         if which.element.op == "const":
             return self.run(branches[which.element.param], operands)
         if which.varying:
-            cases = zip(*(self.run(branch, operands) for branch in branches), strict=True)
+            masks = [self._active.element & which.element.eq(k) for k in range(len(branches))]
+            taken = zip((g.store(Array((), mask)) for mask in masks), branches, strict=True)
+            cases = zip(*(self._run_in(*pair, operands) for pair in taken), strict=True)
             return [g.elementwise(ELEMENTWISE["select_n"], which, *case) for case in cases]
 
         # Each branch is a loop that runs at most once and carries the results. A result that some

@@ -44,7 +44,6 @@ def program_of(function, *args, varying):
         (lambda x: lax.dot(x, x, precision="BF16_BF16_F32"), "dot_general with precision="),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "float32 to uint8"),
         (lambda x: x.at[x.astype(int)].apply(jnp.sin), "scatter with an update_jaxpr"),
-        (lambda x: lax.while_loop(lambda x: x[0] < 1, jnp.exp, x), "differs between runs"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),
         (lambda x: lax.reduce_precision(x, 5, 10), "reduce_precision with fewer bits"),
         (lambda x: lax.select_n(x.astype(int), *[x, -x] * 600), "select_n with a chain of more"),
