@@ -201,9 +201,9 @@ def test_lanes_name_what_they_lack_but_take_any_initializer(bowl):
     problem = sg.Problem(lambda key: jax.random.orthogonal(key, 3), lambda w, batch: jnp.sum(w**2))
     result = sg.sweep(problem, space, seeds=2, steps=3, engine="lanes")
     assert_same_run(result, 0, 1, sg.train(problem, sg.sgd(0.1), steps=3, seed=1))
-    sorting = dataclasses.replace(problem, loss=lambda w, batch: jnp.sort(w.ravel())[0])
-    with pytest.raises(ValueError, match="does not support the primitive sort"):
-        sg.sweep(sorting, space, seeds=1, steps=1, engine="lanes")
+    spectral = dataclasses.replace(problem, loss=lambda w, batch: jnp.linalg.eigvalsh(w)[0])
+    with pytest.raises(ValueError, match="does not support the primitive eigh"):
+        sg.sweep(spectral, space, seeds=1, steps=1, engine="lanes")
 
 
 def test_parameters_need_not_be_kept(bowl):

@@ -36,7 +36,7 @@ def program_of(function, *args, varying):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (jnp.sort, "the primitive sort"),
+        (lambda x: jnp.linalg.eigh(jnp.diag(x)), "the primitive eigh"),
         (lambda x: jax.debug.print("{}", x), "the primitive debug"),
         (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "dtype bfloat16"),
         (lambda x: x * 1j, "dtype complex64"),

@@ -146,6 +146,7 @@ def reductions(x, wild, long):
         "prod": jnp.prod(x, axis=0),
         "extreme": [f(wild, axis) for f in (jnp.max, jnp.min) for axis in (0, 1, None)],
         "arg": [f(a, axis) for f in (jnp.argmax, jnp.argmin) for a in (wild, x) for axis in (0, 1)],
+        "order": [jnp.sort(wild, 0), lax.top_k(wild, 2)],
         "logic": [flags.all(0), flags.any((1, 2)), lax.reduce_xor(x.astype(jnp.int32), (1,))],
         "long": [long[:n].sum() for n in (0, 1, 32, 33, 35, 67)],
         "wide": long[:64].reshape(2, 2, 2, 2, 2, 2).max() + long[:36].reshape(3, 3, 4).sum(),

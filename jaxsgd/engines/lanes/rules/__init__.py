@@ -1,6 +1,6 @@
 """How each primitive is translated. Importing a topic's module enters its rules in the table."""
 
-from jaxsgd.engines.lanes.rules import elementwise, indexing, layout, random, reductions
+from jaxsgd.engines.lanes.rules import elementwise, indexing, layout, random, reductions, sorting
 from jaxsgd.engines.lanes.rules.elementwise import ELEMENTWISE
 from jaxsgd.engines.lanes.rules.layout import put, take
 from jaxsgd.engines.lanes.rules.table import RULES, Out
@@ -15,5 +15,6 @@ __all__ = [
     "put",
     "random",
     "reductions",
+    "sorting",
     "take",
 ]

@@ -47,14 +47,12 @@ def _nextafter(x: Expr, y: Expr) -> Expr:
     return select(x.ne(x) | y.ne(y), np.nan, select(x.eq(y), b, stepped).view(x.dtype))
 
 
-def _total_order(compare: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
-    """Compares floats in the order -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
-
-    def rank(value: Expr) -> Expr:
-        word = elementary.bits(value)
-        return select(word < 0, word ^ np.iinfo(word.dtype).max, word)
-
-    return compare(rank(x), rank(y)) if x.dtype.kind == "f" else compare(x, y)
+def rank(x: Expr) -> Expr:
+    """An integer that orders floats as -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
+    if x.dtype.kind != "f":
+        return x
+    word = elementary.bits(x)
+    return select(word < 0, word ^ np.iinfo(word.dtype).max, word)
 
 
 def _select_n(which: Expr, *cases: Expr) -> Expr:
@@ -87,8 +85,8 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "fma": functools.partial(ex.apply, "fma"),
     "fmuladd": functools.partial(ex.apply, "fma"),
     "is_finite": lambda x: abs(x) < np.inf,
-    "le_to": functools.partial(_total_order, operator.le),
-    "lt_to": functools.partial(_total_order, operator.lt),
+    "le_to": lambda x, y: rank(x) <= rank(y),
+    "lt_to": lambda x, y: rank(x) < rank(y),
     "nextafter": _nextafter,
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
