@@ -188,12 +188,22 @@ def test_optimizers_of_optax(logistic, factory):
     assert_same_run(result, 1, 1, sg.train(logistic, factory(0.3), seed=1, **options))
 
 
-def test_mixed_precision_falls_to_xla_and_says_why(logistic):
-    space, options = sg.grid(sg.sgd, learning_rate=[0.1]), {"steps": 9, "compute_dtype": "float16"}
-    assert "float16" in sg.plan(logistic, space, seeds=1, **options).groups[0].reason
-    params = sg.sweep(logistic, space, seeds=1, **options).params(0, 0)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_mixed_precision_runs_on_lanes(logistic, dtype):
+    space, options = sg.grid(sg.sgd, learning_rate=[0.1]), {"steps": 9, "compute_dtype": dtype}
+    params = sg.sweep(logistic, space, seeds=1, engine="lanes", **options).params(0, 0)
     expected = sg.train(logistic, sg.sgd(0.1), **options).params
-    np.testing.assert_allclose(params["w"], expected["w"], rtol=1e-2)
+    np.testing.assert_allclose(params["w"], expected["w"], rtol=1e-2, atol=1e-3)
+
+
+def test_what_lanes_lack_falls_to_xla_and_says_why():
+    problem = sg.Problem(
+        lambda key: jnp.diag(jnp.arange(3.0)), lambda w, _: jnp.linalg.eigh(w)[0][0]
+    )
+    space = sg.grid(sg.sgd, learning_rate=[0.1])
+    assert "eigh" in sg.plan(problem, space, seeds=1, steps=9).groups[0].reason
+    result = sg.sweep(problem, space, seeds=1, steps=9)
+    assert_same_run(result, 0, 0, sg.train(problem, sg.sgd(0.1), steps=9))
 
 
 def test_lanes_name_what_they_lack_but_take_any_initializer(bowl):

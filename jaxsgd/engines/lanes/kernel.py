@@ -8,6 +8,7 @@ import numpy as np
 from jaxsgd.engines.lanes import host, tuning
 from jaxsgd.engines.lanes.emit import emit
 from jaxsgd.engines.lanes.graph import Input, LaneProgram, Port
+from jaxsgd.engines.lanes.rules.halves import dtype_of
 from jaxsgd.engines.lanes.schedule import Target, schedule
 
 WIDTHS = (4, 8, 16, 32, 64)
@@ -73,10 +74,10 @@ class Kernel:
         """Checks input `k` and gives it the kernel's layout: dense blocks with the lanes last."""
         port = self.program.inputs[k]
         shape = (self.width, *port.shape) if port.node.varying else port.shape
-        if not array.ndim or array.shape[1:] != shape or array.dtype != port.node.dtype:
+        if not array.ndim or array.shape[1:] != shape or array.dtype != dtype_of(port):
             raise ValueError(
                 f"input {k} is {array.dtype}{list(array.shape)}. "
-                f"It needs to be {port.node.dtype}[{', '.join(map(str, ('blocks', *shape)))}]."
+                f"It needs to be {dtype_of(port)}[{', '.join(map(str, ('blocks', *shape)))}]."
             )
         if port.node not in self._slots:
             return array
@@ -87,7 +88,7 @@ class Kernel:
         return array if array[:1].flags.c_contiguous and array.flags.aligned else array.copy()
 
     def _present(self, port: Port, array: np.ndarray) -> np.ndarray:
-        shape = (len(array), self.width, *port.shape)
+        array, shape = array.view(dtype_of(port)), (len(array), self.width, *port.shape)
         if 0 in shape:
             return np.empty(shape, array.dtype)
         array = array.reshape(len(array), *port.shape, -1)

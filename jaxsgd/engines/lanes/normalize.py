@@ -4,6 +4,7 @@ Calls are inlined, `while`, `scan` and `cond` become one kind of loop, and every
 goes through its rule. All that the compiler cannot do is found here.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ from jaxsgd.core.jaxprs import CALLS, open_jaxpr, scan_operands, split, while_op
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes import threefry
 from jaxsgd.engines.lanes.expr import BOOL, INDEX
-from jaxsgd.engines.lanes.graph import Array, Builder, LaneProgram, Unsupported, full
-from jaxsgd.engines.lanes.rules import ELEMENTWISE, RULES, Out, put, take
+from jaxsgd.engines.lanes.graph import Array, Builder, LaneProgram, Port, Unsupported, full
+from jaxsgd.engines.lanes.rules import ELEMENTWISE, RULES, Out, halves, put, take
+from jaxsgd.engines.lanes.rules.halves import HALVES
 
 __all__ = ["LaneProgram", "Unsupported", "normalize"]
 
@@ -53,15 +55,35 @@ def normalize(closed_jaxpr: ClosedJaxpr, varying: Sequence[bool]) -> LaneProgram
             f"varying has {len(varying)} flags for {len(avals)} inputs. Give one each."
         )
     for aval in (*avals, *closed_jaxpr.out_avals):
-        if _out(aval).dtype != aval.dtype:
+        if _out(aval).dtype != aval.dtype and aval.dtype not in HALVES:
             raise Unsupported(f"an input or output of dtype {aval.dtype}; pass its key data")
     translator = _Translator()
-    inputs = [translator.g.input(*_out(a), bool(v)) for a, v in zip(avals, varying, strict=True)]
+    inputs = [_input(translator.g, a, bool(v)) for a, v in zip(avals, varying, strict=True)]
     try:
         results = translator.run(closed_jaxpr, [array for _, array in inputs])
     except RecursionError:
         raise Unsupported("calls or loops nested this deeply") from None
-    return translator.g.finish([port for port, _ in inputs], results)
+    dtypes = [aval.dtype for aval in closed_jaxpr.out_avals]
+    results = [_stored(translator.g, *pair) for pair in zip(results, dtypes, strict=True)]
+    program = translator.g.finish([port for port, _ in inputs], results)
+    return dataclasses.replace(program, outputs=tuple(map(_typed, program.outputs, dtypes)))
+
+
+def _input(g: Builder, aval: Any, varying: bool) -> tuple[Port, Array]:
+    if aval.dtype not in HALVES:
+        return g.input(*_out(aval), varying)
+    # Words are decoded where they are read, so that taking a batch does not convert the data set.
+    port, words = g.input(aval.shape, halves.WORD, varying)
+    return _typed(port, aval.dtype), Array(aval.shape, halves.decode(aval.dtype, words.element))
+
+
+def _stored(g: Builder, x: Array, dtype: np.dtype) -> Array:
+    """`x` in the form that the caller's memory holds."""
+    return g.elementwise(functools.partial(halves.encode, dtype), x) if dtype in HALVES else x
+
+
+def _typed(port: Port, dtype: np.dtype) -> Port:
+    return halves.HalfPort(port.shape, port.node, dtype) if dtype in HALVES else port
 
 
 def _out(aval: Any) -> Out:
@@ -70,6 +92,8 @@ def _out(aval: Any) -> Out:
         raise Unsupported(f"a value of type {aval}")
     if dtype in _DTYPES:
         return Out(aval.shape, aval.dtype)
+    if dtype in HALVES:
+        return Out(aval.shape, halves.SINGLE)
     if str(dtype) == _THREEFRY:
         return Out(aval.shape, threefry.KEY)
     raise Unsupported(f"dtype {dtype}")
@@ -184,10 +208,12 @@ class _Translator:
         out = _out(aval)
         if isinstance(value, jax.core.Tracer):
             raise Unsupported("a constant that an enclosing transformation is tracing")
-        if out.dtype != aval.dtype:
+        if str(aval.dtype) == _THREEFRY:
             words = np.asarray(jax.random.key_data(value)).astype(threefry.KEY)
             value = words[..., 0] << 32 | words[..., 1]
         with np.errstate(over="ignore"):
+            if aval.dtype in HALVES:
+                value = np.asarray(value).astype(aval.dtype)
             value = np.asarray(value).astype(out.dtype, copy=False)
         return self.g.constant(value) if out.shape else full((), value, out.dtype)
 
@@ -208,10 +234,9 @@ class _Translator:
             return getattr(self, f"_{name}")(eqn, args)
         try:
             outs = [_out(var.aval) for var in eqn.outvars]
-            results = RULES[name].build(self.g, outs[0], *args, **eqn.params) if outs else []
+            results = halves.translate(self.g, outs[0], eqn, args) if outs else []
         except Unsupported as error:
             raise Unsupported(f"{name} with {error}") from None
-        results = [results] if isinstance(results, Array) else results
         if [(x.shape, x.dtype) for x in results] != outs:
             raise Unsupported(f"{name} with results {[str(var.aval) for var in eqn.outvars]}")
         return results

@@ -55,6 +55,8 @@ def check(function, args, varying, *, widths=(4, 8, 16), rtol=0.0, atol=0.0):
             label = f"result {name} at width {width}"
             assert (got.dtype, got.shape[1:]) == (wanted.dtype, wanted.shape[1:]), label
             wanted = np.broadcast_to(wanted, got.shape)
+            if got.dtype.name in ("bfloat16", "float16"):
+                got, wanted = got.astype(np.float32), wanted.astype(np.float32)
             if got.dtype.kind == "f" and (rtol or atol):
                 np.testing.assert_allclose(got, wanted, rtol, atol, err_msg=label)
                 continue

@@ -38,7 +38,7 @@ def program_of(function, *args, varying):
     [
         (lambda x: jnp.linalg.eigh(jnp.diag(x)), "the primitive eigh"),
         (lambda x: jax.debug.print("{}", x), "the primitive debug"),
-        (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "dtype bfloat16"),
+        (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "dtype float8_e5m2"),
         (lambda x: x * 1j, "dtype complex64"),
         (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with accuracy="),
         (lambda x: lax.dot(x, x, precision="BF16_BF16_F32"), "dot_general with precision="),

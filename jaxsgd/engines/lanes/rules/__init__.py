@@ -1,6 +1,14 @@
 """How each primitive is translated. Importing a topic's module enters its rules in the table."""
 
-from jaxsgd.engines.lanes.rules import elementwise, indexing, layout, random, reductions, sorting
+from jaxsgd.engines.lanes.rules import (
+    elementwise,
+    halves,
+    indexing,
+    layout,
+    random,
+    reductions,
+    sorting,
+)
 from jaxsgd.engines.lanes.rules.elementwise import ELEMENTWISE
 from jaxsgd.engines.lanes.rules.layout import put, take
 from jaxsgd.engines.lanes.rules.table import RULES, Out
@@ -10,6 +18,7 @@ __all__ = [
     "RULES",
     "Out",
     "elementwise",
+    "halves",
     "indexing",
     "layout",
     "put",

@@ -39,12 +39,15 @@ def _shift(kind: str, op: str, x: Expr, y: Expr) -> Expr:
     return (shifted if kind == "i" else select(amount > last, 0, shifted)).view(x.dtype)
 
 
-def _nextafter(x: Expr, y: Expr) -> Expr:
-    a, b = elementary.bits(x), elementary.bits(y)
+def next_after(
+    x: Expr, y: Expr, to_word: Callable[[Expr], Expr], from_word: Callable[[Expr], Expr]
+) -> Expr:
+    """The neighbour of `x` towards `y`, in the format that the two functions write and read."""
+    a, b = to_word(x), to_word(y)
     magnitude = np.iinfo(a.dtype).max
     inwards = ((a ^ b) < 0) | ((a & magnitude) > (b & magnitude))
     stepped = select((a & magnitude).eq(0), b & ~magnitude | 1, select(inwards, a - 1, a + 1))
-    return select(x.ne(x) | y.ne(y), np.nan, select(x.eq(y), b, stepped).view(x.dtype))
+    return select(x.ne(x) | y.ne(y), np.nan, from_word(select(x.eq(y), b, stepped)))
 
 
 def rank(x: Expr) -> Expr:
@@ -87,7 +90,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "is_finite": lambda x: abs(x) < np.inf,
     "le_to": lambda x, y: rank(x) <= rank(y),
     "lt_to": lambda x, y: rank(x) < rank(y),
-    "nextafter": _nextafter,
+    "nextafter": lambda x, y: next_after(x, y, elementary.bits, lambda word: word.view(x.dtype)),
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *coefficients: elementary.horner(x, coefficients),
