@@ -233,6 +233,12 @@ def random_samples(data):
     ]
 
 
+def gamma_and_linalg(x):
+    factor = jnp.linalg.cholesky(jnp.diag(x) + 1)
+    solution = lax.linalg.triangular_solve(factor, x[None], lower=True)
+    return solution, lax.lgamma(x), lax.digamma(x), lax.polygamma(1.0, x)
+
+
 def control(x, n, k):
     doubled = jax.custom_vjp(lambda x: 2 * x)
     doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
@@ -281,6 +287,8 @@ def cases():
     yield "indexing", indexing, tables, {}
     data = rng.integers(2**32, size=(RUNS, 2), dtype=np.uint32)
     yield "random_bits", random_bits, [data, whole_numbers(RUNS, dtype=np.int32)], {}
+    positive = rng.uniform(1, 9, (RUNS, 3))
+    yield "gamma_and_linalg", gamma_and_linalg, [positive], {"atol": 1e-10}
     yield "random_samples", random_samples, [data], {"rtol": 1e-5, "atol": 1e-6}
 
 

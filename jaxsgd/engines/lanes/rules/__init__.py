@@ -2,9 +2,11 @@
 
 from jaxsgd.engines.lanes.rules import (
     elementwise,
+    gamma,
     halves,
     indexing,
     layout,
+    linalg,
     random,
     reductions,
     sorting,
@@ -18,9 +20,11 @@ __all__ = [
     "RULES",
     "Out",
     "elementwise",
+    "gamma",
     "halves",
     "indexing",
     "layout",
+    "linalg",
     "put",
     "random",
     "reductions",
