@@ -40,6 +40,7 @@ CONTROL = {
     "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
     "scan": {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"},
     "cond": {"branches", "branches_platforms"},
+    "custom_linear_solve": {"const_lengths", "jaxprs"},
 }
 
 
@@ -240,6 +241,11 @@ class _Translator:
         if [(x.shape, x.dtype) for x in results] != outs:
             raise Unsupported(f"{name} with results {[str(var.aval) for var in eqn.outvars]}")
         return results
+
+    def _custom_linear_solve(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        # Of its four functions, the others serve only differentiation.
+        _, _, fixed, _, right_side = split(args, *eqn.params["const_lengths"])
+        return self.run(eqn.params["jaxprs"].solve, fixed + right_side)
 
     def _while(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         g, (test_args, body_args, first) = self.g, while_operands(eqn.params, args)

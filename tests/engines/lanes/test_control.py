@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -83,3 +84,23 @@ def test_idle_lanes_do_not_keep_an_inner_loop_going():
         ]
 
     check(guarded, [np.arange(-5, 11, dtype="f4"), np.float32(-1)], [True, False], widths=[4, 16])
+
+
+@pytest.mark.usefixtures("x64")
+def test_lbfgs_with_its_line_search():
+    def minimize(x):
+        def loss(x):
+            return jnp.sum(10 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+        def step(carried, _):
+            x, state = carried
+            value, grad = jax.value_and_grad(loss)(x)
+            updates, state = lbfgs.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+            return (x + updates, state), state[-1].info.num_linesearch_steps
+
+        lbfgs = optax.lbfgs(memory_size=3)
+        (x, _), trials = lax.scan(step, (x, lbfgs.init(x)), length=6)
+        return x, trials
+
+    starts = np.random.default_rng(0).normal(size=(RUNS, 3))
+    check(minimize, [starts], [True], widths=[8], rtol=1e-7)

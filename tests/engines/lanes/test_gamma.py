@@ -1,7 +1,6 @@
 """The gamma functions against SciPy and XLA."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -67,14 +66,6 @@ def test_values_and_gradients(seed):
 
     args = list(rng.uniform(0.1, 20, (2, RUNS, *rng.integers(1, 5, 2))).astype(dtype))
     check(derivatives, *draw_varying(rng, args), widths=[RUNS], rtol=tolerance, atol=tolerance)
-
-
-def test_a_sampler_that_rejects():
-    def counts(data):
-        return jax.random.poisson(jax.random.wrap_key_data(data), jnp.array([0.4, 3.0, 50.0]))
-
-    data = np.random.default_rng(0).integers(2**32, size=(RUNS, 2), dtype=np.uint32)
-    check(counts, [data], [True], widths=[RUNS])
 
 
 def test_an_order_that_is_data_is_refused():

@@ -41,7 +41,7 @@ def program_of(function, *args, varying):
         (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "dtype float8_e5m2"),
         (lambda x: x * 1j, "dtype complex64"),
         (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with accuracy="),
-        (lambda x: lax.dot(x, x, precision="BF16_BF16_F32"), "dot_general with precision="),
+        (lambda x: lax.dot(x, x, precision="F16_F16_F16"), "dot_general with precision="),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "float32 to uint8"),
         (lambda x: x.at[x.astype(int)].apply(jnp.sin), "scatter with an update_jaxpr"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),

@@ -62,6 +62,21 @@ def test_triangular_solve_with_every_option(size, dtype, tolerance):
     check(solutions, *draw_varying(rng, [a, b]), widths=[8], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_solvers_that_differentiate_implicitly(seed):
+    rng = np.random.default_rng(seed)
+    size = rng.integers(2, 7)
+    roots, b = rng.normal(size=(RUNS, size, size)), rng.normal(size=(RUNS, size))
+
+    def loss(roots, b):
+        a = roots @ roots.T + jnp.eye(size)
+        iterated, _ = jax.scipy.sparse.linalg.cg(lambda x: a @ x, b, tol=1e-12)
+        return iterated @ jax.scipy.linalg.solve(a, b**2, assume_a="pos")
+
+    args, varying = draw_varying(rng, [roots, b])
+    check(jax.value_and_grad(loss, (0, 1)), args, varying, widths=[8], rtol=1e-8, atol=1e-8)
+
+
 def test_empty_and_uniform_systems():
     def solutions(a):
         solve = jax.scipy.linalg.cho_solve

@@ -139,7 +139,7 @@ def rearrangements(x, empty):
 
 def reductions(x, wild, long):
     subsets = [0, 1, 2, (0, 2), None]
-    flags = x > 0
+    flags, collectives = x > 0, (lax.psum, lax.pmax, lax.pmin)
     return {
         "sum": [x.sum(axis) for axis in subsets],
         "norm": [(x * x).sum(axis) for axis in subsets],
@@ -147,6 +147,7 @@ def reductions(x, wild, long):
         "extreme": [f(wild, axis) for f in (jnp.max, jnp.min) for axis in (0, 1, None)],
         "arg": [f(a, axis) for f in (jnp.argmax, jnp.argmin) for a in (wild, x) for axis in (0, 1)],
         "order": [jnp.sort(wild, 0), lax.top_k(wild, 2)],
+        "named": jax.vmap(lambda a: [f(a, "i") for f in collectives], 1, axis_name="i")(x),
         "logic": [flags.all(0), flags.any((1, 2)), lax.reduce_xor(x.astype(jnp.int32), (1,))],
         "long": [long[:n].sum() for n in (0, 1, 32, 33, 35, 67)],
         "wide": long[:64].reshape(2, 2, 2, 2, 2, 2).max() + long[:36].reshape(3, 3, 4).sum(),
@@ -169,6 +170,7 @@ def products(a, b):
         "batched": jnp.einsum("abcd,dbae->bcea", cube, other),
         "two_summed": jnp.einsum("abcd,dbec->ae", cube, other, precision="highest"),
         "fused": jnp.maximum((a @ b).T + b @ a, a),
+        "algorithm": [lax.dot(a * 77, b, precision=p) for p in ("BF16_BF16_F32", "F32_F32_F32")],
         "widened": lax.dot(small, small, preferred_element_type=jnp.int32),
     }
 
@@ -236,7 +238,8 @@ def random_samples(data):
 def gamma_and_linalg(x):
     factor = jnp.linalg.cholesky(jnp.diag(x) + 1)
     solution = lax.linalg.triangular_solve(factor, x[None], lower=True)
-    return solution, lax.lgamma(x), lax.digamma(x), lax.polygamma(1.0, x)
+    solved = jax.scipy.linalg.solve(jnp.diag(x) + 1, x, assume_a="pos")
+    return solution, solved, lax.lgamma(x), lax.digamma(x), lax.polygamma(1.0, x)
 
 
 def control(x, n, k):

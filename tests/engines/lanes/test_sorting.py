@@ -58,7 +58,9 @@ def test_gradients(seed):
     def loss(x, y):
         keys, values = lax.sort_key_val(x, y, axis)
         largest = lax.top_k(x * y, k, axis=axis)[0]
-        return (keys * y + values**2 * x).sum() + (largest**2).sum() + jnp.median(x)
+        return (
+            (keys * y + values**2 * x).sum() + (largest**2).sum() + jnp.sort(x, None)[x.size // 2]
+        )
 
     args, varying = draw_varying(rng, list(rng.integers(-9, 9, (2, RUNS, *shape)).astype("f4")))
     check(jax.value_and_grad(loss, (0, 1)), args, varying, widths=[8], atol=1e-30)

@@ -55,6 +55,22 @@ for _op in ("max", "min"):
     rule(f"arg{_op}", ignore=["index_dtype"])(functools.partial(_arg_reduce, _op))
 
 
+def _collective(
+    op: str, g: Builder, out: Out, *operands: Array, axes: Dims, axis_index_groups: Any
+) -> list[Array]:
+    """`vmap` leaves a reduction over its named axis as a collective over a numbered one."""
+    numbered = all(isinstance(k, int) for k in axes) and axis_index_groups is None
+    require(numbered, f"axes={axes} across devices")
+    return [_reduce(op, g, out, x, axes=axes) for x in operands]
+
+
+for _name, _op in {"psum": "add", "pmax": "max", "pmin": "min"}.items():
+    rule(_name)(functools.partial(_collective, _op))
+
+# On the CPU, XLA multiplies the operands of both as they are and accumulates in float32.
+_ALGORITHMS = (lax.DotAlgorithmPreset.BF16_BF16_F32, lax.DotAlgorithmPreset.F32_F32_F32)
+
+
 def _factor(g: Builder, x: Array, dtype: np.dtype) -> Array:
     """`x` ready to be read many times, with no conversion or index division left to do."""
     x = g.elementwise(lambda a: a.astype(dtype), x)
@@ -67,7 +83,8 @@ def _dot_general(
     g: Builder, out: Out, x: Array, y: Array, *, dimension_numbers: Any, precision: Any
 ) -> Array:
     algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    require(not algorithm, f"precision={precision}")
+    plain = precision in _ALGORITHMS and out.dtype == np.float32
+    require(plain or not algorithm, f"precision={precision}")
     widens = all(np.can_cast(a.dtype, out.dtype) for a in (x, y))
     require(widens and out.dtype != BOOL, f"{x.dtype} and {y.dtype} to {out.dtype}")
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
