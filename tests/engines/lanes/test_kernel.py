@@ -36,15 +36,14 @@ def program_of(function, *args, varying):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (jnp.sort, "the primitive sort"),
+        (lambda x: jnp.linalg.eigh(jnp.diag(x)), "the primitive eigh"),
         (lambda x: jax.debug.print("{}", x), "the primitive debug"),
-        (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), "dtype bfloat16"),
+        (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "dtype float8_e5m2"),
         (lambda x: x * 1j, "dtype complex64"),
         (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with accuracy="),
-        (lambda x: lax.dot(x, x, precision="BF16_BF16_F32"), "dot_general with precision="),
+        (lambda x: lax.dot(x, x, precision="F16_F16_F16"), "dot_general with precision="),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "float32 to uint8"),
         (lambda x: x.at[x.astype(int)].apply(jnp.sin), "scatter with an update_jaxpr"),
-        (lambda x: lax.while_loop(lambda x: x[0] < 1, jnp.exp, x), "differs between runs"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),
         (lambda x: lax.reduce_precision(x, 5, 10), "reduce_precision with fewer bits"),
         (lambda x: lax.select_n(x.astype(int), *[x, -x] * 600), "select_n with a chain of more"),

@@ -1,6 +1,17 @@
 """How each primitive is translated. Importing a topic's module enters its rules in the table."""
 
-from jaxsgd.engines.lanes.rules import elementwise, indexing, layout, random, reductions, windows
+from jaxsgd.engines.lanes.rules import (
+    elementwise,
+    gamma,
+    halves,
+    indexing,
+    layout,
+    linalg,
+    random,
+    reductions,
+    sorting,
+    windows,
+)
 from jaxsgd.engines.lanes.rules.elementwise import ELEMENTWISE
 from jaxsgd.engines.lanes.rules.layout import put, take
 from jaxsgd.engines.lanes.rules.table import RULES, Out
@@ -10,11 +21,15 @@ __all__ = [
     "RULES",
     "Out",
     "elementwise",
+    "gamma",
+    "halves",
     "indexing",
     "layout",
+    "linalg",
     "put",
     "random",
     "reductions",
+    "sorting",
     "take",
     "windows",
 ]

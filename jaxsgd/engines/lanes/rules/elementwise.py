@@ -39,22 +39,23 @@ def _shift(kind: str, op: str, x: Expr, y: Expr) -> Expr:
     return (shifted if kind == "i" else select(amount > last, 0, shifted)).view(x.dtype)
 
 
-def _nextafter(x: Expr, y: Expr) -> Expr:
-    a, b = elementary.bits(x), elementary.bits(y)
+def next_after(
+    x: Expr, y: Expr, to_word: Callable[[Expr], Expr], from_word: Callable[[Expr], Expr]
+) -> Expr:
+    """The neighbour of `x` towards `y`, in the format that the two functions write and read."""
+    a, b = to_word(x), to_word(y)
     magnitude = np.iinfo(a.dtype).max
     inwards = ((a ^ b) < 0) | ((a & magnitude) > (b & magnitude))
     stepped = select((a & magnitude).eq(0), b & ~magnitude | 1, select(inwards, a - 1, a + 1))
-    return select(x.ne(x) | y.ne(y), np.nan, select(x.eq(y), b, stepped).view(x.dtype))
+    return select(x.ne(x) | y.ne(y), np.nan, from_word(select(x.eq(y), b, stepped)))
 
 
-def _total_order(compare: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
-    """Compares floats in the order -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
-
-    def rank(value: Expr) -> Expr:
-        word = elementary.bits(value)
-        return select(word < 0, word ^ np.iinfo(word.dtype).max, word)
-
-    return compare(rank(x), rank(y)) if x.dtype.kind == "f" else compare(x, y)
+def rank(x: Expr) -> Expr:
+    """An integer that orders floats as -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
+    if x.dtype.kind != "f":
+        return x
+    word = elementary.bits(x)
+    return select(word < 0, word ^ np.iinfo(word.dtype).max, word)
 
 
 def _select_n(which: Expr, *cases: Expr) -> Expr:
@@ -87,9 +88,9 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "fma": functools.partial(ex.apply, "fma"),
     "fmuladd": functools.partial(ex.apply, "fma"),
     "is_finite": lambda x: abs(x) < np.inf,
-    "le_to": functools.partial(_total_order, operator.le),
-    "lt_to": functools.partial(_total_order, operator.lt),
-    "nextafter": _nextafter,
+    "le_to": lambda x, y: rank(x) <= rank(y),
+    "lt_to": lambda x, y: rank(x) < rank(y),
+    "nextafter": lambda x, y: next_after(x, y, elementary.bits, lambda word: word.view(x.dtype)),
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *coefficients: elementary.horner(x, coefficients),
