@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes.dependencies import Dependencies
 from jaxsgd.engines.lanes.expr import Expr
 from jaxsgd.engines.lanes.graph import Block, Final, LoopCarry, Map, Node, Reduce, Scatter, Shape
 
 Placement = tuple[int, ...]  # For each axis of a node, the axis of the nest that runs over it.
+
+# A nest is one run of straight code, and the time to build it and to compile it grows with the
+# square of its length. The values of a longer one would not stay in registers anyway.
+_MOST_MEMBERS = 256
 
 
 @dataclass(eq=False)
@@ -74,30 +79,25 @@ def _point(load: Expr, reader: Map | Reduce, placement: Placement) -> Placement 
 class _Order:
     """One block's statements, and which must run before which."""
 
-    def __init__(self, statements: Iterable[Statement]) -> None:
-        self.reads = {s: dict.fromkeys(reads(s)) for s in statements}
-        self.writer = {node: s for s in self.reads for node in writes(s)}
-        self.needs = {
-            s: {self.writer[node]: None for node in nodes if node in self.writer}
-            for s, nodes in self.reads.items()
-        }
+    def __init__(self, statements: Sequence[Statement], rank: dict[Node, int]) -> None:
+        self.writer = {node: s for s in statements for node in writes(s)}
+        self.readers: dict[Node, dict[Statement, None]] = {}
+        for s in statements:
+            for node in reads(s):
+                self.readers.setdefault(node, {})[s] = None
+        self._rank = rank
+        needs = {s: [self.writer[n] for n in reads(s) if n in self.writer] for s in statements}
+        self._graph = Dependencies(needs, {s: self._position(s) for s in statements})
 
-    def _depends(self, statements: Iterable[Statement], on: Statement) -> bool:
-        pending = list(statements)
-        seen = set(pending)
-        while pending:
-            needs = self.needs[pending.pop()]
-            if on in needs:
-                return True
-            fresh = needs.keys() - seen
-            seen |= fresh
-            pending += fresh
-        return False
+    def _position(self, statement: Statement) -> int:
+        return max(self._rank[node] for node in writes(statement))
 
     def fuse(self, node: Map, load: Expr) -> None:
         """Joins the nest of `node` to the nest that makes what it loads, where that is legal."""
         first, second = self.writer.get(load.param), self.writer[node]
         if not (isinstance(first, Nest) and isinstance(second, Nest)) or first is second:
+            return
+        if len(first.members) + len(second.members) > _MOST_MEMBERS:
             return
         point = _point(load, node, second.members[node])
         if not point or load.param.varying != node.varying:
@@ -109,32 +109,28 @@ class _Order:
                 made_at = first.members.get(other.param)
                 if made_at and (isinstance(member, Reduce) or _point(other, member, at) != made_at):
                     return
-        if self._depends(self.needs[second].keys() - {first}, on=first):
+        if not self._graph.merge(first, second):
             return
+        for read in dict.fromkeys(reads(second)):
+            del self.readers[read][second]
+            if read not in first.members:
+                self.readers[read][first] = None
         first.members |= moved
         self.writer |= dict.fromkeys(moved, first)
-        self.reads[first] |= {n: None for n in self.reads.pop(second) if n not in first.members}
-        self.needs[first] |= {s: None for s in self.needs.pop(second) if s is not first}
-        for needs in self.needs.values():
-            if second in needs:
-                del needs[second]
-                needs[first] = None
 
-    def overwrite(self, nodes: set[Node], writer: Statement) -> bool:
+    def overwrite(self, nodes: Iterable[Node], writer: Statement) -> bool:
         """Puts every other reader of `nodes` before `writer`, if none of them depends on it."""
-        readers = [s for s, read in self.reads.items() if s is not writer and read.keys() & nodes]
-        if self._depends(readers, on=writer):
-            return False
-        self.needs[writer] |= dict.fromkeys(readers)
-        return True
+        readers = [s for node in nodes for s in self.readers.get(node, ()) if s is not writer]
+        return self._graph.require(readers, writer)
 
-    def sorted(self, rank: dict[Node, int]) -> list[Statement]:
+    def sorted(self) -> list[Statement]:
         """The statements, as near to the program's own order as their needs allow."""
         done: dict[Statement, None] = {}
-        position = {s: max(rank[node] for node in writes(s)) for s in self.needs}
-        pending = sorted(self.needs, key=position.__getitem__, reverse=True)
+        needs = self._graph.needs
+        position = {s: self._position(s) for s in needs}
+        pending = sorted(needs, key=position.__getitem__, reverse=True)
         while pending:
-            waiting = [s for s in self.needs[pending[-1]] if s not in done]
+            waiting = [s for s in needs[pending[-1]] if s not in done]
             if waiting:
                 pending += sorted(waiting, key=position.__getitem__, reverse=True)
             else:
@@ -159,7 +155,7 @@ class Fusion:
 
     def arrange(self, block: Block) -> list[Statement]:
         nodes = self._nodes.get(block, [])
-        order = _Order(self._statements(nodes))
+        order = _Order(self._statements(nodes), self._rank)
         for node in nodes:
             if isinstance(node, Map):
                 for load in node.loads:
@@ -167,13 +163,16 @@ class Fusion:
 
         skipped = self._skip_copies(order, nodes)
         carries = [node for node in nodes if isinstance(node, LoopCarry) and node.shape]
-        late = [self._copy_back(c) for c in carries if not self._update_in_place(order, nodes, c)]
+        old: dict[Node, dict[Node, None]] = {carry: {carry: None} for carry in carries}
+        for node in nodes:
+            if (origin := self._origin(node)) in old:
+                old[origin][node] = None
+        late = [self._copy_back(c) for c in carries if not self._update_in_place(order, c, old[c])]
 
-        statements = [s for s in order.sorted(self._rank) if s not in skipped]
-        shared = {node for read in order.reads.values() for node in read}
+        statements = [s for s in order.sorted() if s not in skipped]
         for nest in statements:
             if isinstance(nest, Nest) and nest.shape:
-                nest.stored = [m for m in nest.members if m in shared or _is_private(m)]
+                nest.stored = [m for m in nest.members if order.readers.get(m) or _is_private(m)]
         return statements + late
 
     def _statements(self, nodes: list[Node]) -> list[Statement]:
@@ -227,20 +226,22 @@ class Fusion:
             origin = self._origin(source)
             if isinstance(origin, LoopCarry) and successors.get(copy, origin) is not origin:
                 continue  # One carry's next value cannot wait in another's memory.
-            if order.overwrite({source}, order.writer[copy]):
+            if order.overwrite([source], order.writer[copy]):
                 free.remove(source)
                 self.shares[copy] = source
                 skipped.add(order.writer[copy])
         return skipped
 
-    def _update_in_place(self, order: _Order, nodes: list[Node], carry: LoopCarry) -> bool:
-        """Has the next value of `carry` written straight over the present one, if that is safe."""
+    def _update_in_place(self, order: _Order, carry: LoopCarry, old: Collection[Node]) -> bool:
+        """Has the next value of `carry` written straight over the present one, if that is safe.
+
+        `old` are the nodes that use the memory of the present value.
+        """
         origin = self._origin(carry.next)
         if origin is carry:
             return True
         nest = order.writer[origin]
         assert isinstance(nest, Nest) and isinstance(origin, Map)  # noqa: PT018
-        old = {carry, *(n for n in nodes if n in self.shares and self._origin(n) is carry)}
         in_step = all(
             _point(load, member, at) == nest.members[origin]
             for member, at in nest.members.items()
