@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from jaxsgd.engines.lanes import tuning
@@ -31,7 +31,9 @@ def events(statements: list[Statement]) -> Iterator[tuple[Statement, list[Node]]
             yield s, [*reads(s), *(s.stored if isinstance(s, Nest) else ())]
 
 
-def allocate(statements: list[Statement], buffers: dict[Node, Buffer]) -> int:
+def allocate(
+    statements: list[Statement], buffers: dict[Node, Buffer], bytes_of: Callable[[Node], int]
+) -> int:
     """Gives each buffer the lowest offset that is free throughout its life. Returns the total."""
     lives: dict[Buffer, list[int]] = {}
     for time, (_, nodes) in enumerate(events(statements)):

@@ -71,7 +71,8 @@ def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
     buffers = {node: _buffer(node, order, target) for node, order in layouts.items()}
     buffers |= {x: _buffer(x, range(len(x.shape)), target, k) for k, x in enumerate(arguments)}
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
-    return KernelSchedule(target, statements, arguments, buffers, allocate(statements, buffers))
+    scratch_bytes = allocate(statements, buffers, target.bytes_of)
+    return KernelSchedule(target, statements, arguments, buffers, scratch_bytes)
 
 
 def _tile_gathers(nest: Nest, target: Target) -> None:
