@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement, reads
 from jaxsgd.engines.lanes.graph import Node
+from jaxsgd.engines.lanes.partition import passed_scalars
 
 
 @dataclass(eq=False)
@@ -34,6 +35,17 @@ def events(statements: list[Statement]) -> Iterator[tuple[Statement, list[Node]]
 def allocate(
     statements: list[Statement], buffers: dict[Node, Buffer], bytes_of: Callable[[Node], int]
 ) -> int:
+    """Places `buffers`, and adds one for each scalar that leaves its part. Returns the total."""
+    end = _place_arrays(statements, buffers)
+    for nodes in passed_scalars(statements):
+        size = bytes_of(nodes[0])
+        buffer = Buffer((), size, offset=_round_up(end, min(size, tuning.ALIGNMENT)))
+        buffers |= dict.fromkeys(nodes, buffer)
+        end = buffer.offset + size
+    return end
+
+
+def _place_arrays(statements: list[Statement], buffers: dict[Node, Buffer]) -> int:
     """Gives each buffer the lowest offset that is free throughout its life. Returns the total."""
     lives: dict[Buffer, list[int]] = {}
     for time, (_, nodes) in enumerate(events(statements)):

@@ -1,4 +1,4 @@
-"""Writes one LLVM function as text: typed values, arithmetic, memory and loops.
+"""Writes LLVM functions as text: typed values, arithmetic, memory and loops.
 
 An instruction is written once, in the outermost loop that its operands allow, so the result needs
 no optimization passes before code generation.
@@ -87,18 +87,30 @@ class _Scope:
 
 class Assembler:
     def __init__(self) -> None:
-        self._scopes = [_Scope("entry")]
+        self._scopes: list[_Scope] = []
         self._declarations: dict[str, str] = {}
+        self._functions: list[str] = []
         self._numbers = itertools.count()
 
     @property
     def level(self) -> int:
         return len(self._scopes) - 1
 
-    def module(self, header: str) -> str:
-        """The function that starts with `header`, after everything that it calls."""
-        body = [f"{header} {{", "entry:", *self._scopes[0].lines, "ret void", "}"]
-        return "\n".join([*self._declarations.values(), *body, ""])
+    def module(self) -> str:
+        """Every function, after all that it calls."""
+        return "\n".join([*self._declarations.values(), *self._functions, ""])
+
+    def define(self, header: str, body: Callable[[], None]) -> None:
+        """Writes a function. It shares no values with one that is being written around it."""
+        outer, self._scopes = self._scopes, [_Scope("entry")]
+        body()
+        lines = [f"define {header} {{", "entry:", *self._scopes[0].lines, "ret void", "}"]
+        self._functions.append("\n".join(lines))
+        self._scopes = outer
+
+    def call(self, function: str) -> None:
+        """Calls a function for its effects. `function` is its result type, name and arguments."""
+        self._scopes[-1].lines.append(f"call {function}")
 
     def _new(self, text: str, dtype: np.dtype, width: int, level: int, version: int = 0) -> Operand:
         scope = self._scopes[level]

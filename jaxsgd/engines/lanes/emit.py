@@ -1,19 +1,23 @@
-"""Stage three: from a schedule to the LLVM function that advances one block of lanes."""
+"""Stage three: from a schedule to the LLVM code that advances one block of lanes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxsgd.engines.lanes import expr as ex
+from jaxsgd.engines.lanes import partition
 from jaxsgd.engines.lanes.assembler import POINTER, Assembler, Operand, constant, ramp
 from jaxsgd.engines.lanes.expr import INDEX, Expr
-from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement
+from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement, writes
 from jaxsgd.engines.lanes.graph import Map, Node, Reduce, Scatter, Shape
 from jaxsgd.engines.lanes.schedule import KernelSchedule
 
 _ZERO = constant(0)
 _SCRATCH = Operand("%scratch", POINTER)
+_PARAMETERS = "(ptr noalias %scratch, ptr %table, i64 %block)"
+_COPIES = 64  # How many scalar carries one part copies.
 
 
 class Position(NamedTuple):
@@ -34,9 +38,7 @@ def emit(schedule: KernelSchedule) -> str:
     `arguments` holds two 64-bit words for each of the schedule's arguments: the address of its
     first block and the bytes from one block to the next.
     """
-    emitter = _Emitter(schedule)
-    emitter.statements(schedule.statements)
-    return emitter.asm.module("define void @run(ptr noalias %scratch, ptr %table, i64 %block) #0")
+    return _Emitter(schedule).module()
 
 
 class _Emitter:
@@ -47,10 +49,24 @@ class _Emitter:
         # Loads are shared within a statement and hoisted to its start, but no further.
         self._version = self._floor = 0
         self._changing: Node | None = None
-        self._arguments = [self._argument(k) for k in range(len(schedule.arguments))]
-        for node in schedule.arguments:
+        self._schedule, self._parts = schedule, itertools.count()
+
+    def module(self) -> str:
+        self.asm.define(f"void @run{_PARAMETERS} #0", self._run)
+        return self.asm.module()
+
+    def _run(self) -> None:
+        statements, arguments = self._schedule.statements, self._schedule.arguments
+        if not partition.is_small(statements):
+            self._split(statements)
+            return
+        # With every argument fetched first, LLVM spills a little less in the loop of a short step.
+        for k in range(len(arguments)):
+            self._argument(k)
+        for node in arguments:
             if not node.shape:
-                self._registers[node] = self._load(node, (), (), {})
+                self._held(node)
+        self._statements(statements)
 
     def _argument(self, k: int) -> Operand:
         asm, table = self.asm, Operand("%table", POINTER)
@@ -61,7 +77,7 @@ class _Emitter:
     def _width(self, node: Node) -> int:
         return self._target.width if node.varying else 1
 
-    def statements(self, statements: list[Statement]) -> None:
+    def _statements(self, statements: list[Statement]) -> None:
         for statement in statements:
             self._version, self._floor = self._version + 1, self.asm.level
             if isinstance(statement, Nest):
@@ -70,6 +86,44 @@ class _Emitter:
                 self._loop(statement)
             else:
                 self._scatter(statement)
+            for node in writes(statement):
+                if not node.shape and node in self._buffers:
+                    self._store(self._registers[node], node, (), (), {})
+
+    # A large program, in parts. The scalars that pass between them have buffers.
+
+    def _split(self, statements: list[Statement]) -> None:
+        for part in partition.split(statements):
+            if isinstance(part, Loop):
+                self._split_loop(part)
+            else:
+                self._part(functools.partial(self._statements, part))
+
+    def _part(self, body: Callable[[], None]) -> None:
+        function = f"void @part{next(self._parts)}{_PARAMETERS}"
+        self._registers = {}
+        self.asm.define(f"internal {function} #0", body)
+        self.asm.call(function)
+
+    def _split_loop(self, loop: Loop) -> None:
+        """A scalar carry shares its buffer with its first and final values, but not its next."""
+        scalars = [carry for carry in loop.carries if not carry.shape]
+
+        def condition() -> Operand:
+            self._version, self._floor = self._version + 1, self.asm.level
+            return self._load(scalars[0], (), (), {})
+
+        def advance(start: int) -> None:
+            for carry in scalars[start : start + _COPIES]:
+                self._store(self._held(carry.next), carry, (), (), {})
+
+        def one_pass(_: list[Operand]) -> tuple[Operand, list[Operand]]:
+            self._split(loop.body)
+            for start in range(0, len(scalars), _COPIES):
+                self._part(functools.partial(advance, start))
+            return condition(), []
+
+        self.asm.loop([], one_pass, enter=condition())
 
     # Expressions and memory
 
@@ -84,7 +138,8 @@ class _Emitter:
             value = asm.apply("add", base, constant(offset)) if offset else base
             value = asm.apply("add", value, ramp(run)) if run > 1 else value
         elif e.op == "load":
-            value = self._registers.get(e.param) or self._load(e.param, e.args, point, known)
+            in_memory = e.param.shape and e.param not in self._registers
+            value = self._load(e.param, e.args, point, known) if in_memory else self._held(e.param)
         else:
             args = [self._value(arg, point, known) for arg in e.args]
             if e.op == "convert":
@@ -95,6 +150,13 @@ class _Emitter:
                 value = asm.call_libm(e.param, *args) if e.op == "call" else asm.apply(e.op, *args)
         known[e] = value
         return value
+
+    def _held(self, node: Node) -> Operand:
+        """A node in a register. A scalar from outside the function is loaded at its entry."""
+        if node not in self._registers:
+            pointer, width = self._address(node, (), (), {})
+            self._registers[node] = self.asm.load(pointer, node.dtype, width, 0, 0)
+        return self._registers[node]
 
     def _pointer(self, base: Operand, terms: Terms, offset: int) -> Operand:
         """Adds the terms of outer loops first, so they hoist, and the constant last."""
@@ -125,7 +187,7 @@ class _Emitter:
         gathered = max((value.width for value, _ in terms), default=1)
         if width > 1 and (gathered > 1 or lane_stride != itemsize):
             terms.append((ramp(width, lane_stride), 1))
-        base = _SCRATCH if buffer.argument is None else self._arguments[buffer.argument]
+        base = _SCRATCH if buffer.argument is None else self._argument(buffer.argument)
         return self._pointer(base, terms, offset), max(width, gathered)
 
     def _load(
@@ -174,11 +236,11 @@ class _Emitter:
 
         def one_pass(values: list[Operand]) -> tuple[Operand, list[Operand]]:
             self._registers.update(zip(scalars, values, strict=True))
-            self.statements(loop.body)
+            self._statements(loop.body)
             results = [self._registers[carry.next] for carry in scalars]
             return results[0], results
 
-        first = [self._registers[carry.first] for carry in scalars]
+        first = [self._held(carry.first) for carry in scalars]
         last = dict(zip(scalars, self.asm.loop(first, one_pass, enter=first[0]), strict=True))
         self._registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
 

@@ -20,10 +20,14 @@ def count_runs(args, varying, default):
     return next((len(x) for x, flag in zip(args, varying, strict=True) if flag), default)
 
 
+def program_of(function, args, varying):
+    return normalize(trace(function, args, varying), varying)
+
+
 def on_lanes(function, args, varying, width=16):
     """The flattened results, each with a leading axis of runs."""
     runs = count_runs(args, varying, width)
-    kernel = Kernel(normalize(trace(function, args, varying), varying), width)
+    kernel = Kernel(program_of(function, args, varying), width)
     blocks = [
         x.reshape(runs // width, width, *x.shape[1:]) if flag else np.asarray(x)[None]
         for x, flag in zip(args, varying, strict=True)
