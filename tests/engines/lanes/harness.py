@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxsgd.engines.lanes.kernel import Kernel
 from jaxsgd.engines.lanes.normalize import normalize
+from jaxsgd.engines.lanes.verifier import verify
 
 
 def trace(function, args, varying):
@@ -21,7 +22,10 @@ def count_runs(args, varying, default):
 
 
 def program_of(function, args, varying):
-    return normalize(trace(function, args, varying), varying)
+    """The lane compiler's program for one run, verified."""
+    program = normalize(trace(function, args, varying), varying)
+    verify(program)
+    return program
 
 
 def on_lanes(function, args, varying, width=16):
