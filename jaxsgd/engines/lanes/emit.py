@@ -47,7 +47,7 @@ class _Emitter:
         self._buffers, self._target = schedule.buffers, schedule.target
         self._registers: dict[Node, Operand] = {}
         # Loads are shared within a statement and hoisted to its start, but no further.
-        self._version = self._floor = 0
+        self._version = self._floor = self._scalar_floor = 0
         self._changing: Node | None = None
         self._schedule, self._parts = schedule, itertools.count()
 
@@ -65,7 +65,7 @@ class _Emitter:
             self._argument(k)
         for node in arguments:
             if not node.shape:
-                self._held(node)
+                self._registers[node] = self._scalar(node)
         self._statements(statements)
 
     def _argument(self, k: int) -> Operand:
@@ -77,9 +77,13 @@ class _Emitter:
     def _width(self, node: Node) -> int:
         return self._target.width if node.varying else 1
 
+    def _forget_loads(self) -> None:
+        self._version += 1
+        self._floor = self._scalar_floor = self.asm.level
+
     def _statements(self, statements: list[Statement]) -> None:
         for statement in statements:
-            self._version, self._floor = self._version + 1, self.asm.level
+            self._forget_loads()
             if isinstance(statement, Nest):
                 self._nest(statement)
             elif isinstance(statement, Loop):
@@ -106,20 +110,22 @@ class _Emitter:
         self.asm.call(function)
 
     def _split_loop(self, loop: Loop) -> None:
-        """A scalar carry shares its buffer with its first and final values, but not its next."""
-        scalars = [carry for carry in loop.carries if not carry.shape]
+        """A scalar carry shares its buffer with its first and final values, and often its next."""
+        buffers = self._buffers
+        copied = [c for c in loop.carries if not c.shape and buffers[c] is not buffers[c.next]]
 
         def condition() -> Operand:
-            self._version, self._floor = self._version + 1, self.asm.level
-            return self._load(scalars[0], (), (), {})
+            self._forget_loads()
+            return self._load(loop.carries[0], (), (), {})
 
         def advance(start: int) -> None:
-            for carry in scalars[start : start + _COPIES]:
-                self._store(self._held(carry.next), carry, (), (), {})
+            self._forget_loads()
+            for carry in copied[start : start + _COPIES]:
+                self._store(self._scalar(carry.next), carry, (), (), {})
 
         def one_pass(_: list[Operand]) -> tuple[Operand, list[Operand]]:
             self._split(loop.body)
-            for start in range(0, len(scalars), _COPIES):
+            for start in range(0, len(copied), _COPIES):
                 self._part(functools.partial(advance, start))
             return condition(), []
 
@@ -138,8 +144,7 @@ class _Emitter:
             value = asm.apply("add", base, constant(offset)) if offset else base
             value = asm.apply("add", value, ramp(run)) if run > 1 else value
         elif e.op == "load":
-            in_memory = e.param.shape and e.param not in self._registers
-            value = self._load(e.param, e.args, point, known) if in_memory else self._held(e.param)
+            value = self._registers.get(e.param) or self._load(e.param, e.args, point, known)
         else:
             args = [self._value(arg, point, known) for arg in e.args]
             if e.op == "convert":
@@ -151,12 +156,8 @@ class _Emitter:
         known[e] = value
         return value
 
-    def _held(self, node: Node) -> Operand:
-        """A node in a register. A scalar from outside the function is loaded at its entry."""
-        if node not in self._registers:
-            pointer, width = self._address(node, (), (), {})
-            self._registers[node] = self.asm.load(pointer, node.dtype, width, 0, 0)
-        return self._registers[node]
+    def _scalar(self, node: Node) -> Operand:
+        return self._registers.get(node) or self._load(node, (), (), {})
 
     def _pointer(self, base: Operand, terms: Terms, offset: int) -> Operand:
         """Adds the terms of outer loops first, so they hoist, and the constant last."""
@@ -194,7 +195,8 @@ class _Emitter:
         self, node: Node, index: Sequence[Expr], point: Point, known: dict[Expr, Operand]
     ) -> Operand:
         pointer, width = self._address(node, index, point, known)
-        level = self.asm.level if node is self._changing else self._floor
+        floor = self._floor if node.shape else self._scalar_floor
+        level = self.asm.level if node is self._changing else floor
         return self.asm.load(pointer, node.dtype, width, level, self._version)
 
     def _store(
@@ -240,7 +242,7 @@ class _Emitter:
             results = [self._registers[carry.next] for carry in scalars]
             return results[0], results
 
-        first = [self._held(carry.first) for carry in scalars]
+        first = [self._scalar(carry.first) for carry in scalars]
         last = dict(zip(scalars, self.asm.loop(first, one_pass, enter=first[0]), strict=True))
         self._registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
 
@@ -285,6 +287,8 @@ class _Emitter:
             waiting[node] = asm.allocate(size * len(points), slot)
             for k, value in enumerate(self._together(nest, node, points)):
                 asm.store(value, asm.advance(waiting[node], constant(k * size)))
+        # A scalar that was loaded before the tile would take a register from it.
+        self._scalar_floor = asm.level
 
         def finish(counters: list[Operand], _: list[Operand]) -> None:
             cell = [counters[nest.order.index(k)] for k in range(len(tile))]

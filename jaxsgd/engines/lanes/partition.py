@@ -48,9 +48,11 @@ def passed_scalars(statements: list[Statement]) -> list[list[Node]]:
     groups: dict[Node, list[Node]] = {}
     for part in () if is_small(statements) else _all_parts(statements):
         if isinstance(part, Loop):
+            late = _read_late(part)
             for carry in (carry for carry in part.carries if not carry.shape):
-                groups[carry] = groups[carry.first] = [carry, carry.first]
+                group = [carry, carry.first] if carry in late else [carry, carry.first, carry.next]
                 groups[carry.next] = [carry.next]
+                groups |= dict.fromkeys(group, group)
             for final in (final for final in part.finals if not final.shape):
                 groups[final] = groups[final.carry]
                 groups[final].append(final)
@@ -60,6 +62,13 @@ def passed_scalars(statements: list[Statement]) -> list[list[Node]]:
                 if not (node.shape or node in own or isinstance(node, Input)):
                     groups.setdefault(node, [node])
     return [group for node, group in groups.items() if node is group[0]]
+
+
+def _read_late(loop: Loop) -> set[Node]:
+    """The carries that are still read after their next values are made, as in a swap."""
+    made = {node: k for k, statement in enumerate(loop.body) for node in writes(statement)}
+    read = {node: k for k, statement in enumerate(loop.body) for node in reads(statement)}
+    return {c for c in loop.carries if not c.shape and read.get(c, 0) > made[c.next]}
 
 
 def _all_parts(statements: list[Statement]) -> Iterator[Part]:
