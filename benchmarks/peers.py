@@ -4,6 +4,9 @@ Each function prepares a contestant, which returns the final parameters and the 
 epoch over (seed, rate, epoch).
 """
 
+import concurrent.futures
+import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -14,6 +17,7 @@ import numpy as np
 import optax
 
 from benchmarks.workloads import Workload
+from jaxsgd.engines import hardware
 
 Contestant = Callable[[], tuple[Any, Any]]
 
@@ -81,6 +85,45 @@ def looped(work: Workload) -> Contestant:
         return runs, np.array([[losses for _, losses in row] for row in runs])
 
     return contestant
+
+
+def on_threads(work: Workload, run: Callable[[int, Any], Any]) -> tuple[None, np.ndarray]:
+    """Call `run(seed, rate)`, which gives the loss of each epoch, on a thread for each core."""
+    pairs = itertools.product(range(work.seeds), work.rates.astype(np.float32))
+    with concurrent.futures.ThreadPoolExecutor(hardware.cores()) as pool:
+        losses = list(pool.map(lambda pair: np.asarray(run(*pair)), pairs))
+    return None, np.reshape(losses, (work.seeds, len(work.rates), -1))
+
+
+def threaded(work: Workload) -> Contestant:
+    """One `jit(scan)` for each run, on a thread for each core."""
+    run, data = jax.jit(make_run(work)), jax.device_put(work.data)
+    return lambda: on_threads(work, lambda seed, rate: run(seed, rate, data)[1])
+
+
+def threaded_steps(work: Workload) -> Contestant:
+    """A Python loop over a jitted step that donates its state, on a thread for each core."""
+    update, data = make_step(work), jax.device_put(work.data)
+
+    @jax.jit
+    def begin(seed: Any, rate: Any) -> tuple[Any, Any]:
+        params = work.init(jax.random.key(seed))
+        return params, work.theirs(rate).init(params)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, rate: Any, rows: Any, data: Any) -> tuple[Any, Any]:
+        *state, loss = update(rate, *state, (data[0][rows], data[1][rows]))
+        return tuple(state), loss
+
+    def run(seed: int, rate: Any) -> np.ndarray:
+        state, rng, losses = begin(seed, rate), np.random.default_rng(seed), []
+        for _ in range(work.epochs):
+            for rows in rng.permutation(len(data[0])).reshape(-1, work.batch_size):
+                state, loss = step(state, rate, rows, data)
+                losses.append(loss)
+        return np.reshape(jax.device_get(losses), (work.epochs, -1)).mean(axis=1)
+
+    return lambda: on_threads(work, run)
 
 
 def sharded(work: Workload) -> Contestant:

@@ -84,7 +84,7 @@ def schedule(program: LaneProgram, target: Target) -> KernelSchedule:
     scatters = {
         s: _scatter_chunk(s, target) for s, _ in events(statements) if isinstance(s, Scatter)
     }
-    scratch_bytes = allocate(statements, buffers)
+    scratch_bytes = allocate(statements, buffers, target.bytes_of)
     return KernelSchedule(target, statements, arguments, buffers, scratch_bytes, scatters)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxsgd.engines.lanes.kernel import Kernel
 from jaxsgd.engines.lanes.normalize import normalize
+from jaxsgd.engines.lanes.verifier import verify
 
 
 def trace(function, args, varying):
@@ -20,10 +21,17 @@ def count_runs(args, varying, default):
     return next((len(x) for x, flag in zip(args, varying, strict=True) if flag), default)
 
 
+def program_of(function, args, varying):
+    """The lane compiler's program for one run, verified."""
+    program = normalize(trace(function, args, varying), varying)
+    verify(program)
+    return program
+
+
 def on_lanes(function, args, varying, width=16):
     """The flattened results, each with a leading axis of runs."""
     runs = count_runs(args, varying, width)
-    kernel = Kernel(normalize(trace(function, args, varying), varying), width)
+    kernel = Kernel(program_of(function, args, varying), width)
     blocks = [
         x.reshape(runs // width, width, *x.shape[1:]) if flag else np.asarray(x)[None]
         for x, flag in zip(args, varying, strict=True)

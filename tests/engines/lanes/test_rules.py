@@ -266,6 +266,18 @@ def control(x, n, k):
     }
 
 
+def windows(x, kernel):
+    def pools(x):
+        pairs = (lax.add, 0.0), (lax.max, -np.inf), (lax.min, np.inf)
+        return [
+            lax.reduce_window(x, start, op, (1, 1, 2), (1, 1, 1), "SAME") for op, start in pairs
+        ]
+
+    apart = x + jnp.arange(x.shape[-1]) / 64
+    results, pullback = jax.vjp(pools, x)
+    return lax.conv(x, kernel, (2,), "SAME"), pullback(results), jax.jvp(pools, (apart,), (x,))
+
+
 def cases():
     """For each test: the function, its arguments for every run, and what `check` is told."""
     for dtype, rtol in [(np.float32, 2e-5), (np.float64, 1e-12)]:
@@ -290,6 +302,7 @@ def cases():
     yield "indexing", indexing, tables, {}
     data = rng.integers(2**32, size=(RUNS, 2), dtype=np.uint32)
     yield "random_bits", random_bits, [data, whole_numbers(RUNS, dtype=np.int32)], {}
+    yield "windows", windows, list(whole_numbers(2, RUNS, 2, 3, 7)), {"atol": 1e-6}
     positive = rng.uniform(1, 9, (RUNS, 3))
     yield "gamma_and_linalg", gamma_and_linalg, [positive], {"atol": 1e-10}
     yield "random_samples", random_samples, [data], {"rtol": 1e-5, "atol": 1e-6}

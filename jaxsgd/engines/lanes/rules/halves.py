@@ -29,6 +29,7 @@ _EXACT = frozenset((
     "abs", "broadcast_in_dim", "ceil", "clamp", "concatenate", "copy", "cummax", "cummin",
     "device_put", "dynamic_slice", "dynamic_update_slice", "empty", "empty2", "floor", "gather",
     "max", "min", "name", "neg", "optimization_barrier", "pad", "reduce_max", "reduce_min",
+    "reduce_window_max", "reduce_window_min", "select_and_gather_add",
     "reshape", "rev", "round", "scatter", "scatter-max", "scatter-min", "select_n", "sign", "slice",
     "sort", "split", "squeeze", "stack", "stop_gradient", "tile", "top_k", "transpose", "unstack",
 ))  # fmt: skip
