@@ -55,7 +55,8 @@ def promising(name: str, work: Workload) -> list[str]:
     is_convolutional = name.removeprefix("one-") in models.CONVOLUTIONAL | models.HELD_OUT
     steps = _TRIAL_STEPS // 10 if is_convolutional and name not in models.SINGLE else _TRIAL_STEPS
     data = jax.tree.map(lambda x: x[: steps * work.batch_size], work.data)
-    trial = dataclasses.replace(work, data=data, epochs=1)
+    rates = work.rates[:2] if is_convolutional else work.rates  # Scans are very slow on those.
+    trial = dataclasses.replace(work, data=data, epochs=1, rates=rates)
     labels = ["loop", "steps"] if name in models.SINGLE else list(PEERS)
     contestants = {label: prepare(name, label, trial) for label in labels}
     seconds = {label: min(times) for label, times in timing.race(contestants, 2).items()}

@@ -273,7 +273,7 @@ def windows(x, kernel):
             lax.reduce_window(x, start, op, (1, 1, 2), (1, 1, 1), "SAME") for op, start in pairs
         ]
 
-    apart = x + jnp.arange(x.shape[-1]) / 64
+    apart = x + jnp.arange(x.shape[-1], dtype=x.dtype) / 64
     results, pullback = jax.vjp(pools, x)
     return lax.conv(x, kernel, (2,), "SAME"), pullback(results), jax.jvp(pools, (apart,), (x,))
 

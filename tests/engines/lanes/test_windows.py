@@ -15,9 +15,7 @@ from jaxsgd.core import convolutions
 from jaxsgd.core.jaxprs import contains
 from jaxsgd.engines.lanes import tuning
 
-from .harness import check
-
-RUNS = 16
+from .harness import check, draw_varying
 
 
 def random_convolution(rng):
@@ -81,6 +79,11 @@ def case(make, seed, runs=()):
             return with_derivatives(function), args, rng
 
 
+def check_lanes(make, seed, *widths):
+    function, args, rng = case(make, seed, (max(widths),))
+    check(function, *draw_varying(rng, args), widths=widths, rtol=1e-4, atol=1e-4)
+
+
 MAKERS = [random_convolution, random_pooling]
 
 
@@ -90,11 +93,7 @@ def test_lanes_agree_with_jax(make, seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(tuning, "BLOCK_ELEMENTS", 1)
         monkeypatch.setattr(tuning, "BLOCK_TERMS", 1)
-    function, args, rng = case(make, seed, (RUNS,))
-    varying = [rng.random() < 0.7 for _ in args]
-    args = [x if flag else x[0] for x, flag in zip(args, varying, strict=True)]
-    widths = [(1, 16), (2, 8), (4,)][seed % 3]
-    check(function, args, varying, widths=widths, rtol=1e-4, atol=1e-4)
+    check_lanes(make, seed, *[(1, 16), (2, 8), (4,)][seed % 3])
 
 
 @pytest.mark.parametrize("make", MAKERS)
