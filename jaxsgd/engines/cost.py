@@ -103,7 +103,7 @@ def _vectors_per_element(equation: Any) -> np.ndarray:
     """For each of `CHUNKS`, the vector operations for one element of the result."""
     name, params, shape = equation.primitive.name, equation.params, equation.outvars[0].aval.shape
     length = next((size for size in reversed(shape) if size > 1), 1)
-    is_scattered = name in ("gather", "scatter-add") and length < CHUNKS[-1]
+    is_scattered = False
     if name == "conv_general_dilated":
         groups = params["feature_group_count"] * params["batch_group_count"]
         width = shape[params["dimension_numbers"].out_spec[1]] // groups
@@ -112,4 +112,4 @@ def _vectors_per_element(equation: Any) -> np.ndarray:
         last = equation.invars[1].aval.ndim - 1
         is_scattered = last > 0 and last in params["dimension_numbers"][0][1]
     chunks = np.minimum(CHUNKS, 1 << max(length, 1).bit_length() - 1)
-    return np.ceil(length / chunks) / max(length, 1) * (1 + is_scattered * (chunks - 1) / 8)
+    return np.ceil(length / chunks) / max(length, 1) * (1 + is_scattered * (chunks - 1) / 16)

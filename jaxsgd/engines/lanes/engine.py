@@ -128,10 +128,8 @@ def _block_seconds(cost: Cost, lanes: int, rows: int) -> float:
 
 
 def _best_rows(cost: Cost, lanes: int) -> int:
-    sizes = [
-        0,
-        *(size for size in range(1, min(cost.rows, tuning.MOST_ROWS + 1)) if not cost.rows % size),
-    ]
+    fewest = 1 if cost.work.convolves else tuning.FEWEST_ROWS
+    sizes = [0, *(x for x in range(fewest, min(cost.rows, tuning.MOST_ROWS)) if not cost.rows % x)]
     return min(sizes, key=lambda rows: _block_seconds(cost, lanes, rows))
 
 

@@ -218,11 +218,14 @@ def _widest_chunk(nest: Nest, target: Target) -> int:
 
 
 def _scatter_chunk(node: Scatter, target: Target) -> int:
-    """A scatter that only pastes rows may write a chunk at a time, and some elements twice."""
+    """A scatter of rows may write a chunk at a time, if each element reads only its own place."""
     last = len(node.extent) - 1
-    pastes = all(load.param is not node.target for load in node.body.loads)
-    is_in_rows = last >= 0 and is_dense(node.index, last)
-    return target.chunk_of(node, node.extent[-1]) if pastes and is_in_rows else 1
+    own = [load for load in node.body.loads if load.param is node.target]
+    if last < 0 or not is_dense(node.index, last) or any(x.args != node.index for x in own):
+        return 1
+    size = node.extent[last]
+    # The last chunk overlaps the one before, which would add to some elements twice.
+    return target.chunk_of(node, size & -size if own else size)
 
 
 def _buffer(

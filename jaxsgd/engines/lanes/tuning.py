@@ -42,11 +42,13 @@ MIXED_SEEDS = 1.2
 SPILLED = 1.4
 L1_BYTES = 2**17
 # Each doubling of a block's working set beyond the level 2 cache adds this share, up to a factor.
-DOUBLING, MOST_SPILLED = 0.12, 1.6
+DOUBLING, MOST_SPILLED = 0.14, 2.0
 # Each further index in a vector adds this share, for the work that cannot be packed.
-NARROW = 0.05
+NARROW = 0.02
 # Each further part of a batch costs this many operations for each number in the run's state.
-PART_ELEMENTS, MOST_ROWS = 4, 256
+PART_ELEMENTS = 6
+# The rows of a part. A dense layer needs a few for its register tile, and a convolution does not.
+FEWEST_ROWS, MOST_ROWS = 4, 256
 
 # A tile has as many blocks as take this long, so that Python's share is small.
 TILE_SECONDS = 0.05
