@@ -14,7 +14,7 @@ from jaxsgd.diagnostics.point import Meter, Point
 from jaxsgd.plot.records import Runs, read
 from jaxsgd.training.data import take_rows
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import Run, swept_values
 
 _ROWS = 1024
 _CHUNK = 4096  # The most points in a call, so that one program serves any number.
@@ -127,8 +127,11 @@ class LossSurface(NamedTuple):
         resolution = max(2, as_count("resolution", resolution))
         paths = _read_paths(runs, by)
         first = next(iter(runs.values())) if isinstance(runs, Mapping) else runs
-        has_model = isinstance(first, Run) and first.params is not None and not first.diverged.shape
-        point = Point.of(problem, first if has_model else None, None, 0)
+        if isinstance(first, Run):
+            problem = problem.bind(**swept_values(first, problem))
+        point = Point.of(problem, None, None, 0)
+        if isinstance(first, Run):
+            point = point._replace(state=first.state, step=jnp.int32(first.steps))
         count = sum(leaf.size for leaf in jax.tree.leaves(point.params))
         sizes = sorted({path.points.shape[1] for path in paths})
         if sizes != [count] or count < 2:
