@@ -113,9 +113,9 @@ def kills() -> None:
     """Kill a sweep and a `train` 20 times, every other time as soon as it is seen to be writing."""
     timing.print_header("Call", "Engine", "Kills", "During a write", "Bit-identical")
     for call, engine, epochs in (
-        ("sweep", "lanes", 1200),
-        ("sweep", "xla", 600),
-        ("train", "lanes", 4000),
+        ("sweep", "lanes", 800),
+        ("sweep", "xla", 400),
+        ("train", "lanes", 30000),
         ("train", "xla", 16000),
     ):
         moments, killed, torn = random.Random(0), 0, 0
