@@ -108,6 +108,8 @@ def _convolution(
 
     # From here on x is (row, *places, group, channel) and the kernel (*taps, channel, group, out).
     groups = feature_group_count * batch_group_count
+    if out.dtype.itemsize < 4:  # Sums of 16-bit numbers are rounded only once.
+        x, kernel = x.astype(np.float32), kernel.astype(np.float32)
     x, kernel = x.transpose(x_row, *x_dims, x_feature), kernel.transpose(*k_dims, k_in, k_out)
     if batch_group_count > 1:
         x = jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
@@ -126,7 +128,7 @@ def _convolution(
         return result.reshape(*result.shape[:-2], -1)
 
     result = _assemble(shape, range(1, len(shape) - 1), [(each, convolve(each)) for each in found])
-    return result.transpose(np.argsort(order))
+    return result.transpose(np.argsort(order)).astype(out.dtype)
 
 
 def _channels_last(
@@ -164,7 +166,7 @@ def _by_taps(
     if x.shape[-2] == 1:
         return product(jnp.concatenate(taps, -1), kernel.reshape(-1, *kernel.shape[-2:]))
     if x.shape[-1] == 1:  # Depthwise: there is nothing to sum over but the taps.
-        return functools.reduce(jnp.add, (a * b[0] for a, b in zip(taps, kernel, strict=True)))
+        return functools.reduce(jnp.add, map(jnp.multiply, taps, kernel[:, *[None] * len(slides)]))
     return functools.reduce(jnp.add, map(product, taps, kernel))
 
 

@@ -154,7 +154,7 @@ def rewritten(jaxpr: ClosedJaxpr, rules: Mapping[str, Callable[..., Any]]) -> Cl
     """Replace primitives of one result, also inside loops and calls.
 
     A rule is given the result's type, the operands and the parameters. It closes over no array,
-    and returns `None` to keep the primitive.
+    and returns `None` to keep the primitive. It is not asked about explicitly sharded arrays.
     """
 
     def inner(value: Any) -> Any:
@@ -165,12 +165,17 @@ def rewritten(jaxpr: ClosedJaxpr, rules: Mapping[str, Callable[..., Any]]) -> Cl
         return rewritten(ClosedJaxpr(value, ()), rules).jaxpr if isinstance(value, Jaxpr) else value
 
     def apply(operation: Operation, *operands: Any) -> Sequence[Any]:
-        if rule := rules.get(operation.name):
+        values = *operation.inputs, *operation.outputs
+        if (rule := rules.get(operation.name)) and not any(
+            any(x.aval.sharding.spec) for x in values
+        ):
             with operation.equation.ctx.manager:
                 arrays = map(jax.numpy.asarray, operands)
                 result = rule(operation.outputs[0].aval, *arrays, **operation.params)
             if result is not None:
                 return [result]
+        if operation.name not in (*CALLS, "scan", "while", "cond"):
+            return operation.bind(*operands)  # The body of a `shard_map` needs its mesh.
         return operation.bind(*operands, **{n: inner(x) for n, x in operation.params.items()})
 
     if not contains(jaxpr, rules):

@@ -14,6 +14,7 @@ import jaxsgd as sg
 from jaxsgd.core import convolutions
 from jaxsgd.core.jaxprs import contains
 from jaxsgd.engines.lanes import tuning
+from jaxsgd.engines.lanes.normalize import Unsupported, normalize
 
 from .harness import check, draw_varying
 
@@ -101,12 +102,39 @@ def test_lanes_agree_with_jax(make, seed, monkeypatch):
 def test_the_forms_for_xla_agree_with_jax(make, seed, monkeypatch):
     monkeypatch.setattr(convolutions, "_PATCH_BYTES", [0, 2**30][seed % 2])
     monkeypatch.setattr(convolutions, "_MOST_SLICES", [64, 64, 64, 3][seed % 4])
-    function, args, _ = case(make, seed)
+    check_forms(*case(make, seed)[:2])
+
+
+def check_forms(function, args):
     rewritten = jax.jit(jaxpr_as_fun(convolutions.for_cpu(jax.make_jaxpr(function)(*args))))
     for got, wanted in zip(
         rewritten(*args), jax.tree.leaves(jax.jit(function)(*args)), strict=True
     ):
         np.testing.assert_allclose(got, wanted, 1e-4, 1e-4)
+
+
+def test_the_forms_for_xla_sum_in_float32_and_pass_the_strict_modes():
+    def depthwise(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1,), "VALID", feature_group_count=2)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check_forms(depthwise, [np.full((1, 2, 8), 300, "f2"), np.float16([[[300, -300, 1]]] * 2)])
+
+
+def test_a_convolution_under_shard_map_is_left_alone():
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P("rows"), jax.P()), "out_specs": jax.P("rows")}
+    function = jax.shard_map(lambda x, k: lax.conv(x, k, (1,), "SAME"), mesh=mesh, **specs)
+    check_forms(function, [np.ones((2, 1, 5), "f4"), np.ones((1, 1, 3), "f4")])
+
+
+def test_lanes_write_out_no_vast_padding():
+    def dilated(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", rhs_dilation=(4096, 4096))
+
+    jaxpr = jax.make_jaxpr(dilated)(np.ones((1, 1, 8, 8), "f4"), np.ones((1, 1, 3, 3), "f4"))
+    with pytest.raises(Unsupported, match="padding"):
+        normalize(jaxpr, [True, True])
 
 
 def convolutional_net(normalize=False):

@@ -28,6 +28,9 @@ def _reader(g: Builder, x: Array, dims: Dims, slides: Sequence[Slide], fill: Exp
     by_dim = dict(zip(dims, slides, strict=True))
     if any(slide.is_padded for slide in slides):
         shape = [by_dim[k].reach if k in by_dim else size for k, size in enumerate(x.shape)]
+        used = math.prod(without(x.shape, dims)) * math.prod(s.windows * s.taps for s in slides)
+        is_sparse = math.prod(shape) > max(16 * used, 16 * math.prod(x.shape), 2**16)
+        require(not is_sparse, "far more padding than it reads")
 
         def element(i: Index, x: Array = x) -> Expr:
             index, inside = list(i), ex.const(True, BOOL)
