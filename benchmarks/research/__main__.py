@@ -50,23 +50,25 @@ def prepare(name: str, label: str, work: Workload) -> peers.Contestant:
     return train
 
 
-def promising(name: str, work: Workload) -> list[str]:
+def promising(name: str, work: Workload, labels: list[str]) -> list[str]:
     """The peers that come near the best of them on a few steps."""
     is_convolutional = name.removeprefix("one-") in models.CONVOLUTIONAL | models.HELD_OUT
     steps = _TRIAL_STEPS // 10 if is_convolutional and name not in models.SINGLE else _TRIAL_STEPS
     data = jax.tree.map(lambda x: x[: steps * work.batch_size], work.data)
     rates = work.rates[:2] if is_convolutional else work.rates  # Scans are very slow on those.
     trial = dataclasses.replace(work, data=data, epochs=1, rates=rates)
-    labels = ["loop", "steps"] if name in models.SINGLE else list(PEERS)
+    labels = [x for x in labels if x in ("loop", "steps") or name not in models.SINGLE]
     contestants = {label: prepare(name, label, trial) for label in labels}
     seconds = {label: min(times) for label, times in timing.race(contestants, 2).items()}
     close = [label for label in labels if seconds[label] < 2 * min(seconds.values())]
     return close + ["PyTorch"] * is_convolutional
 
 
-def measure(name: str, engines: list[str], rounds: int, cold_rounds: int) -> list[Any]:
+def measure(
+    name: str, rivals: list[str], engines: list[str], rounds: int, cold_rounds: int
+) -> list[Any]:
     work = models.ALL[name]()
-    labels = promising(name, work)
+    labels = promising(name, work, rivals)
     contestants = {label: prepare(name, label, work) for label in [*labels, *engines]}
     ends = {label: np.mean(run()[1][..., -1]) for label, run in contestants.items()}
     for label, end in ends.items():  # The seeds differ, and so do PyTorch's initializers.
@@ -94,6 +96,7 @@ def measure(name: str, engines: list[str], rounds: int, cold_rounds: int) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(models.ALL)}")
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS, help="to try")
     parser.add_argument("--also", nargs="*", default=[], help="engines to time beside auto")
     parser.add_argument("--rounds", type=int, default=3, help="warm timings of each contestant")
     parser.add_argument("--cold-rounds", type=int, default=1, help="0 leaves out the first calls")
@@ -114,7 +117,9 @@ def main() -> None:
     timing.print_header("Workload", "Best JAX", "PyTorch", "jaxsgd", "Speed-up", *more)
     rows = {}
     for name in options.names or models.ALL:
-        rows[name] = measure(name, ["auto", *options.also], options.rounds, options.cold_rounds)
+        rows[name] = measure(
+            name, options.peers, ["auto", *options.also], options.rounds, options.cold_rounds
+        )
         timing.print_row([name, *rows[name]])
     for title, members in SETS.items():
         if members.keys() <= rows.keys():
