@@ -26,7 +26,7 @@ from jaxsgd.storage.reader import read_store, stored_settings
 from jaxsgd.storage.table import RunTable
 from jaxsgd.storage.writer import open_store
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.run import OutOfData, Run
+from jaxsgd.training.run import OutOfData, Run, has_stopped
 from jaxsgd.training.sampling import as_seed
 from jaxsgd.training.settings import Settings
 
@@ -308,9 +308,7 @@ def _train(
         raise error
     assert run is not None
     if group.loader:  # The store may have had these steps, and an iterator must be past them.
-        group.loader.skip_to(
-            run.steps if run.stopped_at is None or run.stopped_at.item() < 0 else 0
-        )
+        group.loader.skip_to(0 if has_stopped(run) else run.steps)
     if run.steps < group_runs.steps:
         raise OutOfData(run)
     return run

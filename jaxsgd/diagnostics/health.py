@@ -8,7 +8,7 @@ from jaxsgd.diagnostics import symptoms
 from jaxsgd.diagnostics.report import Columns, Report
 from jaxsgd.diagnostics.symptoms import Curves, Evidence, Unjudged
 from jaxsgd.results.result import Result
-from jaxsgd.training.run import Run
+from jaxsgd.training.run import Run, has_stopped
 
 _REMEDIES = {
     symptoms.nan: (
@@ -118,8 +118,9 @@ def health(run: Run | Result, config: int | None = None, seed: int | None = None
             "jax.tree.map(lambda x: x[0], run)."
         )
     history = {name: np.asarray(values) for name, values in run.history.items()}
-    if run.stopped_at is not None and (last := int(run.stopped_at)) >= 0:
-        history = {name: values[history["step"] <= last] for name, values in history.items()}
+    if has_stopped(run):
+        taken = history["step"] <= np.asarray(run.stopped_at)
+        history = {name: values[taken] for name, values in history.items()}
     scalars = {name: x.real.astype(float) for name, x in history.items() if x.ndim == 1}
     records = Curves(
         scalars | {"step": history["step"]}, bool(run.diverged), run.settings.batch_size or 1

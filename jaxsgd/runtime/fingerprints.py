@@ -31,17 +31,10 @@ def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
     # hashed only if a store asks.
     groups = []
     for group in plan.groups:
-        own = _fingerprint(group, of_arrays) if may_be_stored else {}
-        own["halving"] = repr(plan.halving)
+        own = _fingerprint(plan, group, of_arrays) if may_be_stored else {}
         table, _, bound, _ = group.problem.tree_flatten()[0]
         trees = {"the data": table, "the evaluation data": group.problem.eval_data}
         trees["bound values"] = bound
-        # Each seed has its own digest, so that a branch can be given more of its trunk's seeds.
-        start = group.start if may_be_stored else None
-        trunks = (
-            {str(x): of_arrays(start.leaves(k)) for k, x in enumerate(plan.seeds)} if start else {}
-        )
-        own["start"] = json.dumps(trunks)
         groups.append(
             GroupRuns(
                 space=group.space,
@@ -71,7 +64,7 @@ def _versions() -> str:
     return ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jaxsgd", "jax", "optax"))
 
 
-def _fingerprint(group: Group, of_arrays: Callable[[Any], str]) -> dict[str, str]:
+def _fingerprint(plan: Plan, group: Group, of_arrays: Callable[[Any], str]) -> dict[str, str]:
     """All that a group's results depend on, apart from its data, floats, seeds and length."""
     settings: dict[str, Any] = dict(vars(group.settings))
     sampler, scope = settings.pop("sampler"), group.bound.scope
@@ -86,4 +79,8 @@ def _fingerprint(group: Group, of_arrays: Callable[[Any], str]) -> dict[str, str
         arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
         numbers = [scope.numbers[x] for x in constants if x in scope.numbers]
         parts[name] = as_digest(digest(text, arrays, [x for x in numbers if not x.ndim]))
+    trunks = {}
+    if start := group.start:  # A digest for each seed, so that a branch can be given more of them.
+        trunks = {str(seed): of_arrays(start.leaves(k)) for k, seed in enumerate(plan.seeds)}
+    parts |= {"halving": repr(plan.halving), "start": json.dumps(trunks)}
     return {name: repr(value) for name, value in settings.items()} | parts

@@ -90,7 +90,7 @@ class Program:
         begin = self._trace(scope, lambda t, model: (step.begin(t, *model),), *model[0].results)[0]
         (self.carry,) = begin.results
         parts = {"init": model} | self._trace_parts(scope)
-        self.places: Carry = self.carry.structure.unflatten(range(len(self.carry.leaves)))
+        self.places: Carry = self.carry.places()
         traces = {name: traced for name, (traced, _) in parts.items()}
         finish = self._trace(scope, self._outcome, self.carry, recipe.batch)[0]
         self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.extend.core import get_opaque_trace_state
 
 from jaxsgd.core.checks import as_count
@@ -27,7 +28,7 @@ def is_transformed() -> bool:
     return get_opaque_trace_state() != eager
 
 
-def train_pure(request: Request, optimizer: Any, seed: Any) -> Run:
+def train_pure(request: Request, optimizer: optax.GradientTransformation, seed: Any) -> Run:
     (settings, steps), start, swept = request.settings(), request.start, request.inherited()
     if settings.has_loader:
         raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
@@ -43,13 +44,9 @@ def train_pure(request: Request, optimizer: Any, seed: Any) -> Run:
         )
         carry = tracing.call(_begin, spec, differentiated=True)
         if start:
-            layout, leaves, earlier = (
-                Layout.of(carry),
-                to_plain(carry),
-                to_plain(start.runs[0].carry),
-            )
-            for place, source in start.onto(layout, settings).sources.items():
-                leaves[place] = jnp.asarray(earlier[source], layout.leaves[place].dtype)
+            layout, leaves = Layout.of(carry), to_plain(carry)
+            for place, leaf in start.onto(layout, settings).leaves(0).items():
+                leaves[place] = jnp.asarray(leaf, layout.leaves[place].dtype)
             carry = layout.build(leaves)
         carry, history = tracing.call(_whole, spec, carry, first, stop, differentiated=True)
         end = tracing.call(outcome, spec, carry, differentiated=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+import optax
 
 from jaxsgd.core.fingerprint import digest
 from jaxsgd.core.trees import has_tracer
@@ -17,7 +18,7 @@ from jaxsgd.storage.layout import Layout, Leaf, to_plain
 from jaxsgd.storage.table import Checkpoint, history_dtype
 from jaxsgd.training.endings import has_ended
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.run import Run, require_carry
+from jaxsgd.training.run import Run, has_stopped, require_carry
 from jaxsgd.training.settings import Settings, options_of
 from jaxsgd.training.step import Carry
 
@@ -37,9 +38,10 @@ class Start(NamedTuple):
     sources: dict[int, int] = {}  # noqa: RUF012
 
     @classmethod
-    def of(cls, start: Any, seeds: Any, options: dict[str, Any], *, is_branch: bool) -> Self:
+    def of(
+        cls, start: Any, seeds: Collection[int], options: Collection[str], *, is_branch: bool
+    ) -> Self:
         """Check a `Run`, or for a branch also a `Result` of one configuration."""
-        runs = [start] * len(seeds)
         if isinstance(start, Result) and is_branch:
             if len(start.configs) > 1:
                 raise ValueError(
@@ -52,7 +54,9 @@ class Start(NamedTuple):
                     "branch them all from one run, start.run(config, seed)."
                 )
             runs = [start.run(int(start.configs[0]), int(seed)) for seed in seeds]
-        elif not isinstance(start, Run):
+        elif isinstance(start, Run):
+            runs = [start] * len(seeds)
+        else:
             raise TypeError(
                 f"cannot go on from a {type(start).__name__}. Pass the Run that train returned, or "
                 "result.run(config, seed). To continue a whole sweep, give its store more steps."
@@ -92,7 +96,7 @@ class Start(NamedTuple):
         """Find the `sources` for a new carry. A branch takes the `renewed` leaves from its own."""
         run = self.runs[0]
         earlier = Layout.of(require_carry(run))
-        new, old = (x.structure.unflatten(range(len(x.leaves))) for x in (carry, earlier))
+        new, old = carry.places(), earlier.places()
         sources: dict[int, int] = {}
         for field in Carry._fields:
             wanted, given = (
@@ -110,16 +114,16 @@ class Start(NamedTuple):
         }
         return self._replace(sources={a: b for a, b in sources.items() if a not in afresh})
 
-    def leaves(self, seed: int) -> list[Any]:
-        """What the run at a place among the seeds hands over, in the order of `sources`."""
+    def leaves(self, seed: int) -> dict[int, jax.Array]:
+        """What the run at a place among the seeds hands over, by its place in the new carry."""
         leaves = to_plain(self.runs[seed].carry)
-        return [leaves[source] for source in self.sources.values()]
+        return {place: leaves[source] for place, source in self.sources.items()}
 
     def kinds(self, program: Program) -> np.ndarray:
         """A number for each seed, which is the same where the counters that a tile shares are."""
-        shared = [k for k, place in enumerate(self.sources) if program.carry_axes[place] == SHARED]
-        seeds = {run: seed for seed, run in enumerate(self.runs)}
-        known = {run: digest([self.leaves(seed)[k] for k in shared]) for run, seed in seeds.items()}
+        axes, known = program.carry_axes, {}
+        for run, seed in {run: seed for seed, run in enumerate(self.runs)}.items():
+            known[run] = digest([x for k, x in self.leaves(seed).items() if axes[k] == SHARED])
         return np.unique([known[run] for run in self.runs], return_inverse=True)[1]
 
     def checkpoint(self, program: Program, configs: np.ndarray, seeds: np.ndarray) -> Checkpoint:
@@ -127,7 +131,9 @@ class Start(NamedTuple):
         own, places = np.unique(seeds, return_inverse=True)
         runs, taken = [self.runs[seed] for seed in own], len(self.steps())
         carry: list[Any] = [None] * len(program.carry.leaves)
-        for place, *arrays in zip(self.sources, *map(self.leaves, own), strict=True):
+        given = list(map(self.leaves, own))
+        for place in self.sources:
+            arrays = [leaves[place] for leaves in given]
             carry[place] = np.stack(arrays, dtype=program.carry.leaves[place].dtype)[places]
         history = []
         for leaf in program.record.leaves:  # A record that is new is NaN up to here.
@@ -139,15 +145,12 @@ class Start(NamedTuple):
             history.append(values[places])
         return Checkpoint(self.step, configs, seeds, history, [], carry)
 
-    def require_schedule(self, optimizer: Any, carry: Layout, steps: int) -> None:
+    def require_schedule(
+        self, optimizer: optax.GradientTransformation, carry: Layout, steps: int
+    ) -> None:
         """Refuse an optimizer whose schedule has ended by the start."""
-        leaves = to_plain(self.runs[0].carry)
-        state = carry.build(
-            [
-                leaves[self.sources[place]] if place in self.sources else np.zeros(x.shape, x.dtype)
-                for place, x in enumerate(carry.leaves)
-            ]
-        )
+        leaves = {k: np.zeros(x.shape, x.dtype) for k, x in enumerate(carry.leaves)}
+        state = carry.build(list((leaves | self.leaves(0)).values()))
         if has_ended(optimizer, state.params, state.opt_state, steps):
             raise ValueError(
                 f"the optimizer's schedule has ended by step {self.step}, so the run would go on "
@@ -156,7 +159,7 @@ class Start(NamedTuple):
             )
 
 
-def _last_step(run: Run, options: dict[str, Any]) -> int:
+def _last_step(run: Run, options: Collection[str]) -> int:
     """The step that a run goes on from, which is where it stopped if it has."""
     require_carry(run)
     if run.diverged.shape:
@@ -164,7 +167,7 @@ def _last_step(run: Run, options: dict[str, Any]) -> int:
             f"this Run holds {run.diverged.size} runs. Resume it under jax.vmap, or take one out "
             "with jax.tree.map(lambda x: x[0], run)."
         )
-    if not _has_stopped(run):
+    if not has_stopped(run):
         return run.steps
     if "stop" not in options:
         raise ValueError(
@@ -180,18 +183,13 @@ def _new_monitors(run: Run, settings: Settings, places: Carry) -> list[Any]:
     if settings.keep_best != run.settings.keep_best:
         afresh.append(places.best)
     old, new, plateau = run.settings.stop, settings.stop, places.plateau
-    if plateau is None or new is None or (old == new and not _has_stopped(run)):
+    if plateau is None or new is None or (old == new and not has_stopped(run)):
         return afresh
     if old is None or (old.metric, old.mode) != (new.metric, new.mode):
         return [*afresh, plateau]
     # More patience goes on counting. The same again, or less, starts anew.
     goes_on = (new.patience or 0) > (old.patience or 0)
     return [*afresh, plateau.stopped_at, None if goes_on else plateau.waited]
-
-
-def _has_stopped(run: Run) -> bool:
-    at = run.stopped_at
-    return at is not None and not has_tracer(at) and int(np.asarray(at)) >= 0
 
 
 def _by_key(layout: Layout, places: list[int], is_chained: bool) -> dict[Hashable, int]:

@@ -224,7 +224,7 @@ class _Runs:
         """Whether every run has been stopped, or has become NaN for good."""
         program = self._program
         ended, stop = self._last_steps(-1) >= 0, program.recipe.settings.stop
-        place = [leaf.path for leaf in program.record.leaves].index(("train_loss",))
+        place = program.record.places()["train_loss"]
         losses = np.concatenate([part[place] for part in self._history[-_NAN_RECORDS:]], axis=1)
         is_nan = np.isnan(losses[:, -_NAN_RECORDS:])
         if ended.all() or (stop and stop.patience) or not (ended | is_nan[:, -1]).all():

@@ -46,6 +46,10 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return sum(map(nbytes, self.leaves))
 
+    def places(self) -> PyTree:
+        """The tree with the place of each leaf in the list of them."""
+        return self.structure.unflatten(range(len(self.leaves)))
+
     def build(self, arrays: Sequence[Any]) -> PyTree:
         """The inverse of `to_plain`."""
         return self.structure.unflatten(

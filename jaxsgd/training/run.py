@@ -53,9 +53,15 @@ class Run:
         scalars = {name: x for name, x in self.history.items() if x.ndim == 1 and name != "step"}
         last = ", ".join(f"{name}={values[-1].item():.4g}" for name, values in scalars.items())
         length = f"{self.steps} steps"
-        if self.stopped_at is not None and self.stopped_at >= 0:
+        if has_stopped(self):
             length = f"stopped at step {self.stopped_at} of {self.steps}"
         return f"Run({length}, {'diverged, ' if self.diverged else ''}{last})"
+
+
+def has_stopped(run: Run) -> bool:
+    """Whether `stop` is known to have ended a single run. Under a transformation it is not."""
+    at = run.stopped_at
+    return at is not None and not has_tracer(at) and at.item() >= 0
 
 
 def swept_values(run: Run, problem: Problem) -> dict[str, Any]:
