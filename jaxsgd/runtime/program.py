@@ -15,8 +15,8 @@ from jaxsgd.core.jaxprs import Graph, nbytes
 from jaxsgd.core.tracing import Scope
 from jaxsgd.core.trees import PyTree
 from jaxsgd.engines.cost import Cost, count_work
-from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage
-from jaxsgd.runtime.stages import Traced, depends, trace
+from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage, Tile
+from jaxsgd.runtime.stages import Marks, Traced, trace
 from jaxsgd.storage.layout import Layout
 from jaxsgd.training import step
 from jaxsgd.training.loader import feed_length
@@ -24,7 +24,7 @@ from jaxsgd.training.loop import advance
 from jaxsgd.training.optimizer import Optimizer, find_states
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import Record, eval_params, outcome, record
-from jaxsgd.training.sampling import Stream, stream_key
+from jaxsgd.training.sampling import Sampler, Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, RunSpec
 from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity
@@ -36,9 +36,8 @@ _SINGLE = 8  # A run that is alone has room for segments this many times as larg
 _MAX_STEPS = 2**20
 _CACHED_BYTES = 2**15  # A step with no larger array is never worth taking in parts.
 _UNROLL = 10
-_UNROLL_FROM = (
-    20_000  # Steps. Unrolling doubles the compile time, which a shorter run never repays.
-)
+# Steps. Unrolling doubles the compile time, which a shorter run never repays.
+_UNROLL_FROM = 20_000
 
 
 class Recipe(NamedTuple):
@@ -81,21 +80,20 @@ class Program:
 
     def __init__(self, recipe: Recipe, optimizer: Optimizer, scope: Scope) -> None:
         self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
-        self.pace: dict[Any, float] = {}
+        self.pace: dict[tuple[str, Tile], float] = {}
         self.constants = scope.names
         self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
 
-        self.model_constants = sorted(self._trace(scope, _model)[1], key=self.constants.index)
+        self.model_constants = sorted(self._trace(scope, _model).read, key=self.constants.index)
         model = self._trace(scope, _model, constants=self.model_constants)
-        begin = self._trace(scope, lambda t, model: (step.begin(t, *model),), *model[0].results)[0]
+        begin = self._trace(scope, lambda spec, model: (step.begin(spec, *model),), *model.results)
         (self.carry,) = begin.results
         parts = {"init": model} | self._trace_parts(scope)
         self.places: Carry = self.carry.places()
-        traces = {name: traced for name, (traced, _) in parts.items()}
-        finish = self._trace(scope, self._outcome, self.carry, recipe.batch)[0]
-        self.record, self.outcome = traces["evaluate or probes"].results[0], finish.results[0]
-        self.carry_axes = self._carry_axes(begin, traces["optimizer"])
-        self.held_hyperparameters = self._held_hyperparameters(begin, traces["optimizer"])
+        finish = self._trace(scope, self._outcome, self.carry, recipe.batch)
+        self.record, self.outcome = parts["evaluate or probes"].results[0], finish.results[0]
+        self.carry_axes = self._carry_axes(begin, parts["optimizer"])
+        self.held_hyperparameters = self._held_hyperparameters(begin, parts["optimizer"])
 
         room = _SINGLE if recipe.is_single else 1
         most = room * _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_STEPS
@@ -103,17 +101,17 @@ class Program:
         most_intervals = max(1, room * _RECORD_BYTES // self.record.nbytes)
         most = min(most, most_intervals * settings.record_every)
         self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
-        self.cost = self._cost(traces, scope)
+        self.cost = self._cost(parts, scope)
 
         model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
-        self.initialize = _share(self._stage(model[0], [], [model_axes]))
+        self.initialize = _share(self._stage(model, [], [model_axes]))
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
         self.finish = self._stage(finish, [self.carry_axes, SHARED], [BY_RUN])
-        self.order = _share(self._order()) if settings.sampler else None
+        self.order = _share(self._order(settings.sampler)) if settings.sampler else None
         self.advance = self._advance(scope)
         self._variants: dict[tuple[EqualIntervals | None, int], Stage] = {(None, 0): self.advance}
 
-        self.digests = {name: (x.digest(), sorted(read)) for name, (x, read) in parts.items()}
+        self.digests = {name: (part.digest(), sorted(part.read)) for name, part in parts.items()}
         loop = (outline(stage.jaxpr) for stage in (self.begin, self.advance, self.finish))
         self.digests["the loop"] = digest(*loop), []
         self.digests["the order of the rows"] = digest(self.order and outline(self.order.jaxpr)), []
@@ -128,31 +126,24 @@ class Program:
         return self._variants[intervals, rows]
 
     def _advance(self, scope: Scope, equal: EqualIntervals | None = None, rows: int = 0) -> Stage:
-        lengths = np.zeros(self.max_intervals, np.int32)
+        settings, lengths = self.recipe.settings, np.zeros(self.max_intervals, np.int32)
         intervals = equal or Intervals(np.int32(0), lengths, np.True_)
         unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
         transposed = not (equal or rows or self.recipe.is_single)
 
         def segment(spec: RunSpec, *arguments: PyTree) -> tuple[Carry, Record]:
             if rows:
-                spec = spec._replace(
-                    settings=dataclasses.replace(spec.settings, microbatch_size=rows)
-                )
+                spec = spec._replace(settings=dataclasses.replace(settings, microbatch_size=rows))
             return advance(spec, *arguments, unroll=unroll, transposed=transposed)
 
-        length = feed_length(self.recipe.batch.nbytes)
-        length = length if self.recipe.settings.has_loader else self.max_steps + 1
-        item = self._item()
-        feed = item._replace(
-            leaves=tuple(x._replace(shape=(length, *x.shape)) for x in item.leaves)
-        )
-        feed_axes = SHARED if self.recipe.settings.has_loader else BY_SEED
-        return self._stage(
-            self._trace(scope, segment, self.carry, feed, Layout.of(intervals))[0],
-            [self.carry_axes, feed_axes, SHARED],
-            [self.carry_axes, BY_RUN],
-            once=False,
-        )
+        length, feed_axes = self.max_steps + 1, BY_SEED
+        if settings.has_loader:
+            length, feed_axes = feed_length(self.recipe.batch.nbytes), SHARED
+        structure, leaves = self._item()
+        feed = Layout(structure, tuple(x._replace(shape=(length, *x.shape)) for x in leaves))
+        traced = self._trace(scope, segment, self.carry, feed, Layout.of(intervals))
+        inputs: Marks[Axes] = [self.carry_axes, feed_axes, SHARED]
+        return self._stage(traced, inputs, [self.carry_axes, BY_RUN], once=False)
 
     def _item(self) -> Layout:
         """What the feed holds for one step: its rows, or a loader's batch, or nothing."""
@@ -165,35 +156,32 @@ class Program:
         function: Callable[..., Any],
         *arguments: Layout,
         constants: Sequence[str] | None = None,
-    ) -> tuple[Traced, set[str]]:
-        """Trace `function(spec, *arguments)`, and say which constants it reads."""
+    ) -> Traced:
+        """Trace `function(spec, *arguments)`, and note which constants it reads."""
         names = self.constants if constants is None else constants
         read: set[str] = set()
 
         def with_spec(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
             with scope.supplying(given, read):
-                return function(
-                    RunSpec(problem, self._optimizer, self.recipe.settings, seed), *rest
-                )
+                spec = RunSpec(problem, self._optimizer, self.recipe.settings, seed)
+                return function(spec, *rest)
 
         blanks = OrderedDict((name, scope.arrays.get(name, 0.0)) for name in names)
-        return trace(with_spec, _SEED, Layout.of(blanks), self.recipe.problem, *arguments), read
+        traced = trace(with_spec, _SEED, Layout.of(blanks), self.recipe.problem, *arguments)
+        return traced._replace(read=read)
 
     def _stage(
-        self, traced: Traced, inputs: list[Any], outputs: list[Any], *, once: bool = True
+        self, traced: Traced, inputs: Marks[Axes], outputs: Marks[Axes], *, once: bool = True
     ) -> Stage:
         names = (leaf.path[0] for leaf in traced.arguments[1].leaves)
         constants = [BY_CONFIG if name in self._swept else SHARED for name in names]
         return traced.stage([BY_SEED, constants, SHARED, *inputs], outputs, once=once)
 
-    def _order(self) -> Stage:
-        sampler = self.recipe.settings.sampler
-        assert sampler is not None
-        traced = trace(
-            lambda seed, cursor: (sampler.batches(seed, cursor, self.max_steps + 1),),
-            _SEED,
-            Layout.of(sampler.cursor(0)),
-        )
+    def _order(self, sampler: Sampler) -> Stage:
+        def rows(seed: jax.Array, cursor: PyTree) -> tuple[jax.Array]:
+            return (sampler.batches(seed, cursor, self.max_steps + 1),)
+
+        traced = trace(rows, _SEED, Layout.of(sampler.cursor(0)))
         return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
 
     def _outcome(self, spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[dict[str, Any]]:
@@ -206,10 +194,10 @@ class Program:
             best = {"step": best["step"], "value": best["value"]}
         return (kept | {"best": best, "first_loss": carry.guard.first_loss},)
 
-    def _trace_parts(self, scope: Scope) -> dict[str, tuple[Traced, set[str]]]:
+    def _trace_parts(self, scope: Scope) -> dict[str, Traced]:
         item = self._item()
         data = self._trace(scope, lambda t, c, x: (step.fetch(t, c.step, x),), self.carry, item)
-        (batch,) = data[0].results
+        (batch,) = data.results
 
         def loss(spec: RunSpec, carry: Carry, batch: Any) -> tuple[Any, ...]:
             key = stream_key(spec.seed, Stream.LOSS, carry.step)
@@ -227,33 +215,29 @@ class Program:
         return {
             "data": data,
             "loss": gradient,
-            "optimizer": self._trace(scope, optimizer, self.carry, batch, *gradient[0].results[:2]),
+            "optimizer": self._trace(scope, optimizer, self.carry, batch, *gradient.results[:2]),
             "evaluate or probes": self._trace(scope, measures, self.carry, batch),
         }
 
     def _carry_axes(self, begin: Traced, optimizer: Traced) -> list[Axes]:
         """Counters that every run agrees on have no axes, so what they feed is computed once."""
-        places, first = self.places, depends(begin.jaxpr, [True] * len(begin.jaxpr.in_avals))
+        places, first = self.places, begin.depends([True] * len(begin.arguments))
         shared = {places.step}
         # Skipped and stopped steps leave the optimizer's counters behind, in some runs only.
         if places.loss_scale is None and places.plateau is None:
             optimizer_state = jax.tree.leaves(places.opt_state)
             shared |= {x for x in optimizer_state if not (self.carry.leaves[x].shape or first[x])}
         varies = [place not in shared for place in range(len(first))]
-        update = optimizer.jaxpr
-        before = sum(len(layout.leaves) for layout in optimizer.arguments[:3])
-        while True:
-            marked = [True] * len(update.in_avals)
-            marked[before : before + len(varies)] = varies
-            wider = [a or b for a, b in zip(varies, depends(update, marked), strict=False)]
+        while True:  # The carry comes after three arguments, and before three more.
+            after = optimizer.depends([True, True, True, varies, True, True, True])
+            wider = [a or b for a, b in zip(varies, after, strict=False)]
             if wider == varies:
                 return [BY_RUN if flag else SHARED for flag in varies]
             varies = wider
 
     def _held_hyperparameters(self, begin: Traced, optimizer: Traced) -> set[int]:
         """They are the leaves that come from no model, and that an update passes on as they are."""
-        inputs, model = len(begin.jaxpr.in_avals), len(begin.arguments[-1].leaves)
-        from_model = depends(begin.jaxpr, [k >= inputs - model for k in range(inputs)])
+        from_model = begin.depends([False, False, False, True])
         update = optimizer.jaxpr.jaxpr
         given = update.invars[sum(len(layout.leaves) for layout in optimizer.arguments[:3]) :]
         places = jax.tree.leaves(self.places.opt_state)
@@ -267,44 +251,40 @@ class Program:
             count_work(parts[name].jaxpr.jaxpr)
             for name in ("data", "loss", "optimizer", "evaluate or probes")
         )
-        share = 1 / self.recipe.settings.record_every + 1 / self.recipe.steps
+        settings, sampler = self.recipe.settings, self.recipe.settings.sampler
+        share = 1 / settings.record_every + 1 / self.recipe.steps
         products = loss.products + update.products + share * measures.products
         elements = loss.elements + update.elements + share * measures.elements
         is_open = any(work.is_open for work in (data, loss, update, measures))
-        batch_bytes = parts["data"].results[0].nbytes
-        sampler = self.recipe.settings.sampler
-        scratch = 4 * loss.elements / max(1, self._microbatches())
+        (batch,) = parts["data"].results
+        microbatches = (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
+        scratch = 4 * loss.elements / max(1, microbatches)
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes
+        is_large = loss.largest > max(_CACHED_BYTES, *map(nbytes, self.carry.leaves))
         rows = 0
-        weights = max(_CACHED_BYTES, *map(nbytes, self.carry.leaves))
-        if loss.largest > weights and sampler and not self._microbatches():
-            separable: list[bool] = []
-
-            def check(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[()]:
-                separable.append(step.is_sum_over_rows(spec, carry, batch))
-                return ()
-
-            self._trace(scope, check, self.carry, parts["data"].results[0])
-            rows = sampler.batch_size * separable[0]
+        if is_large and sampler and not microbatches:
+            separable = self._trace(scope, _if_sum_over_rows, self.carry, batch).results[0]
+            rows = sampler.batch_size if separable.leaves else 0
         return Cost(
             work=loss._replace(products=products, elements=elements, is_open=is_open),
             steps=self.recipe.steps,
             itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),
-            batch_bytes=batch_bytes if sampler else 0,
+            batch_bytes=batch.nbytes if sampler else 0,
             feed_bytes=4 * (self.max_steps + 1) * sampler.batch_size if sampler else 0,
             rows=rows,
             state_bytes=self.carry.nbytes,
         )
 
-    def _microbatches(self) -> float:
-        settings = self.recipe.settings
-        return (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
-
 
 def _model(spec: RunSpec) -> tuple[Any]:
     return (spec.problem.initialize(stream_key(spec.seed, Stream.INIT)),)
+
+
+def _if_sum_over_rows(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[PyTree]:
+    """The batch if a step can take it in parts, and else nothing. A trace returns only arrays."""
+    return (batch if step.is_sum_over_rows(spec, carry, batch) else None,)
 
 
 def _share(stage: Stage) -> Stage:
