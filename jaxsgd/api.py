@@ -4,7 +4,7 @@ import contextlib
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -105,7 +105,9 @@ def train(
     """
     options |= {"steps": steps, "epochs": epochs, "batch_size": batch_size, "sampling": sampling}
     options |= {"record_every": record_every, "probes": probes}
-    return _train(problem, optimizer, seed, None, options, store, callback, progress, engine)
+    request = Request(problem, options, engine, is_single=True)
+    check_request(request)
+    return _train(request, optimizer, as_seed(seed), store, callback, progress)
 
 
 def resume(
@@ -133,12 +135,13 @@ def resume(
             `stop=None`, and goes on from where it stopped.
     """
     start = Start.of(run, [0], options, is_branch=False)
-    check_request(problem, engine)
+    options |= {"steps": steps, "epochs": epochs}
+    request = Request(problem, options, engine, start=start, is_single=True)
+    check_request(request)
     sampler = run.settings.sampler
     if sampler and sampler.rows != problem.rows:
         raise ValueError(f"the run was on {sampler.rows} rows, and this is {problem}.")
-    options |= {"steps": steps, "epochs": epochs}
-    return _train(problem, optimizer, run.seed, start, options, store, callback, progress, engine)
+    return _train(request, optimizer, as_seed(run.seed), store, callback, progress)
 
 
 def sweep(
@@ -192,27 +195,14 @@ def sweep(
     >>> result.status.values.ravel().tolist(), result.best("train_loss").hyperparams
     (['ok', 'ok', 'diverged'], {'learning_rate': 0.5})
     """
-    the_plan = plan_sweep(
-        problem,
-        spaces,
-        seeds,
-        options,
-        start=start,
-        stored=_stored(store),
-        engine=engine,
-        halving=halving,
-        keep_params=keep_params,
-    )
+    request = Request(problem, options, engine, _stored(store), keep_params)
+    the_plan = plan_sweep(request, spaces, seeds, start, halving)
     observers = [] if callback is None else [Callback(callback, the_plan.seeds)]
     run_table = new_run_table(the_plan)
-    try:
-        _drive(the_plan, run_table, observers, store, progress, "sweep")
-    except Exception as error:
-        if any((group_runs.reached >= 0).any() for group_runs in run_table.groups):
-            _attach(error, "result", Result(run_table))
-        raise
-    except KeyboardInterrupt:
-        raise Interrupted(result=Result(run_table)) from None
+    if error := _drive(the_plan, run_table, observers, store, progress, "sweep"):
+        has_begun = any((group_runs.reached >= 0).any() for group_runs in run_table.groups)
+        has_result = has_begun or isinstance(error, KeyboardInterrupt)
+        _raise(error, "result", Result(run_table) if has_result else None)
     if not keep_params:
         for group_runs in run_table.groups:
             group_runs.drop_carries()
@@ -237,17 +227,8 @@ def plan(
 
     The plan is for the whole request, whatever `store` holds already.
     """
-    return plan_sweep(
-        problem,
-        spaces,
-        seeds,
-        options,
-        start=start,
-        stored=_stored(store),
-        engine=engine,
-        halving=halving,
-        keep_params=keep_params,
-    )
+    request = Request(problem, options, engine, _stored(store), keep_params)
+    return plan_sweep(request, spaces, seeds, start, halving)
 
 
 def load(store: Folder, *, like: Problem | None = None) -> Result:
@@ -263,49 +244,35 @@ def load(store: Folder, *, like: Problem | None = None) -> Result:
 
 
 def _train(
-    problem: Problem,
-    optimizer: Any,
+    request: Request,
+    optimizer: optax.GradientTransformation,
     seed: Any,
-    start: Start | None,
-    options: dict[str, Any],
     store: Folder | None,
     callback: OnRecord | None,
     progress: bool | None,
-    engine: str,
 ) -> Run:
     """Train one run: as one traced program under a transformation, and else as a sweep of one."""
-    check_request(problem, engine)
-    request, seed = Request(problem, 1, options, engine, True, start, []), as_seed(seed)
     if is_transformed():
         on_host = {"store": store, "callback": callback, "progress": progress or None}
-        on_host['engine="lanes"'] = engine if engine == "lanes" else None
+        on_host['engine="lanes"'] = request.engine if request.engine == "lanes" else None
         for name in (name for name, given in on_host.items() if given is not None):
             raise TypeError(f"{name} works on the host, so not under jit, vmap or grad.")
         return train_pure(request, optimizer, seed)
 
     last = LastCheckpoint()
-    error: BaseException | None = None
     observers = [last] if callback is None else [last, Callback(callback, None)]
     with Tracing() as tracing:
         the_plan = plan_run(request._replace(stored=_stored(store)), optimizer, seed, tracing)
         run_table = new_run_table(the_plan, may_be_stored=store is not None)
-        try:
-            _drive(the_plan, run_table, observers, store, progress, "train")
-        except (KeyboardInterrupt, Exception) as caught:
-            error = caught
+        error = _drive(the_plan, run_table, observers, store, progress, "train")
     (group,), (group_runs,), first = the_plan.groups, run_table.groups, np.zeros(1, int)
-    run = start.runs[0] if start else None
+    run = request.start.runs[0] if request.start else None
     if group_runs.reached.item() >= 0:
         run = run_of(group_runs, last.checkpoint or group_runs.checkpoint(first, first), seed)
     if sharding := group.settings.sharding:
         run = jax.device_put(run, sharding.update(spec=jax.P()))
-    error = error or (group.loader.error if group.loader else None)
-    if isinstance(error, KeyboardInterrupt):
-        raise Interrupted(run=run) from None
-    if error:
-        if run is not None:
-            _attach(error, "run", run)
-        raise error
+    if error := error or (group.loader.error if group.loader else None):
+        _raise(error, "run", run)
     assert run is not None
     if group.loader:  # The store may have had these steps, and an iterator must be past them.
         group.loader.skip_to(0 if has_stopped(run) else run.steps)
@@ -321,26 +288,34 @@ def _drive(
     store: Folder | None,
     progress: bool | None,
     name: str,
-) -> None:
+) -> BaseException | None:
+    """Fill the table, and return the Ctrl-C or the error that cut that short, if any did."""
     strategy: Strategy = ByRungs(the_plan.halving) if the_plan.halving else AllAtOnce()
     processes = jax.process_count() if name == "sweep" else 1
 
     def steps_left() -> float:
         return sum(map(strategy.steps_left, run_table.groups)) / processes
 
-    with contextlib.ExitStack() as stack:
-        if store is not None:
-            writer = stack.enter_context(open_store(_folder(store), run_table))
-            observers = [*observers, Saver(writer)]  # So a kill costs a callback no record.
-        bar = stack.enter_context(progress_bar(progress, name, steps_left))
-        drive(the_plan, run_table, strategy, [*observers, *bar])
+    try:
+        with contextlib.ExitStack() as stack:
+            if store is not None:
+                writer = stack.enter_context(open_store(_folder(store), run_table))
+                observers = [*observers, Saver(writer)]  # So a kill costs a callback no record.
+            bar = stack.enter_context(progress_bar(progress, name, steps_left))
+            drive(the_plan, run_table, strategy, [*observers, *bar])
+    except (KeyboardInterrupt, Exception) as error:
+        return error
+    return None
 
 
-def _attach(error: BaseException, name: str, work: Run | Result) -> None:
-    """Let an error of a store, a callback or a loader carry the work so far."""
-    if getattr(error, name, None) is None:
+def _raise(error: BaseException, name: str, work: Any) -> NoReturn:
+    """Raise Ctrl-C, or an error of a store, a callback or a loader, with the work so far."""
+    if isinstance(error, KeyboardInterrupt):
+        raise Interrupted(**{name: work}) from None
+    if work is not None and getattr(error, name, None) is None:
         vars(error)[name] = work
         error.add_note(f"This exception's `{name}` has the work so far.")
+    raise error
 
 
 def _stored(store: Folder | None) -> list[Settings]:

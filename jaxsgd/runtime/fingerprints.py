@@ -46,7 +46,7 @@ def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
                 outcome=group.program.outcome,
                 carry=group.program.carry,
                 fingerprint=functools.partial(_with_data, own, trees, of_arrays),
-                start=group.start.step if group.start else 0,
+                start=group.first,
             )
         )
     known.clear()

@@ -3,22 +3,22 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.traces import NeedsValues, Signature, telling
 from jaxsgd.core.tracing import Scope, Tracing
-from jaxsgd.engines.choice import Choice, choose, local_devices
-from jaxsgd.engines.interface import Engine, Tile
+from jaxsgd.core.trees import PyTree
+from jaxsgd.engines.choice import choose, local_devices
 from jaxsgd.runtime.program import Program, Recipe
 from jaxsgd.runtime.starts import Start
 from jaxsgd.spaces import Points, Space
 from jaxsgd.storage.layout import Layout, to_plain
-from jaxsgd.training.loader import Loader
 from jaxsgd.training.optimizer import Optimizer, as_optimizer
 from jaxsgd.training.problem import (
     Problem,
@@ -39,15 +39,17 @@ class Request(NamedTuple):
     Attributes:
         options: Those that `train` and `sweep` share.
         stored: The settings of the groups that its store holds.
+        is_single: Whether it is for the one run of `train` or `resume`.
     """
 
     problem: Problem
-    seed_count: int
     options: dict[str, Any]
     engine: str
-    keep_params: bool
-    start: Start | None
-    stored: list[Settings]
+    stored: Sequence[Settings] = ()
+    keep_params: bool = True
+    start: Start | None = None
+    seed_count: int = 1
+    is_single: bool = False
 
     def settings(self, **own: Any) -> tuple[Settings, int]:
         """The settings of a group that has some options of its `own`, and its further steps."""
@@ -79,88 +81,90 @@ class BoundProgram(NamedTuple):
     arrays: list[Any]
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Group:
     """Configurations that share one compiled program.
 
+    Args:
+        source: Their space, or the optimizer of a single run.
+        tracing: That of the whole call.
+
     Attributes:
+        space: The name of their space.
         problem, settings: With the user's own functions, where the program has handles.
-        records: The steps at which its runs take records.
-        bound_for: Gives the program for a loader's batches of some shape.
+        first: The step at which its runs begin.
+        records: The steps at which they take records.
+        kinds: For each seed, or for all, a number that the runs of a tile must agree on.
         choose: Gives the engine for some number of seeds and configurations.
+        engine, reason, tile: Its choice for the whole group.
     """
 
-    space: str
-    points: Points
-    problem: Problem
-    settings: Settings
-    records: np.ndarray
-    start: Start | None
-    loader: Loader | None
-    bound: BoundProgram
-    bound_for: Callable[[Layout], BoundProgram]
-    choose: Callable[[int, int], Choice]
-    engine: Engine
-    reason: str
-    tile: Tile
-
-    @property
-    def program(self) -> Program:
-        return self.bound.program
-
-
-class GroupMaker:
-    """Makes the groups of one request.
-
-    Attributes:
-        notes: What it had to do that costs time.
-    """
-
-    def __init__(self, request: Request, tracing: Tracing) -> None:
-        self._request, self._tracing = request, tracing
-        self.notes: dict[str, None] = {}
-
-    def of_optimizer(self, optimizer: Any) -> Group:
-        """The group of the single run of `train`."""
-        settings, steps = self._request.settings()
-        points = Points(np.zeros(1, int), self._request.inherited(), {})
-        tracing = Tracing(self._tracing)
-        held = Optimizer.of(optimizer, tracing)
-        values = points.static
-        return self._group("optimizer", points, settings, steps, values, held, [optimizer], tracing)
-
-    def of_space(self, name: str, space: Space, points: Points) -> Iterator[Group]:
-        """One group for the points, or one for each value of a float that cannot be traced."""
-        try:
-            yield self._of_points(name, space, points)
-            return
-        except NeedsValues as needed:
-            names, only = needed.names, needed.only
-        parts = list(points.make_static(names, only))
-        if len(parts) > 1 and only is None:
-            self.notes[
-                f"{' and '.join(names)} cannot be traced: {space.name} or the problem needs the "
-                "value in Python. Each value gets a compilation of its own. The schedules in "
-                "jaxsgd.schedules, and jnp.where in place of if, avoid that."
-            ] = None
-        for part in parts:
-            yield from self.of_space(name, space, part)
-
-    def _of_points(self, name: str, space: Space, points: Points) -> Group:
-        request, tracing = self._request, Tracing(self._tracing)
-        inherited = {n: x for n, x in request.inherited().items() if n not in space.axes}
-        points = points._replace(static=inherited | points.static)
+    def __init__(
+        self, request: Request, name: str, source: Any, points: Points, tracing: Tracing
+    ) -> None:
+        self.space, self.points, self.problem = name, points, request.problem
+        start, tracing = request.start, Tracing(tracing)
         own = {n: x for n, x in points.static.items() if n == "batch_size"}
-        settings, steps = request.settings(**own)
+        self.settings, steps = request.settings(**own)
+        self.first = start.step if start else 0
+        if request.is_single:
+            optimizer, samples, values = Optimizer.of(source, tracing), [source], points.static
+        else:
+            optimizer, samples, values = self._call_factory(source.factory, steps, tracing)
+        stop = as_count("steps", self.first + steps)
+        self.records = record_steps(self.first, stop, self.settings.record_every)
+
+        self.loader = open_loader(self.problem, self.first) if self.settings.has_loader else None
+        problem = with_batch_size(self.problem, self.settings.batch_size)
+        problem = dataclasses.replace(problem, data=None) if self.loader else problem
+        problem = with_handles(problem.bind(**values) if values else problem, tracing)
+        self._recipe = Recipe(
+            problem=Layout.of(problem),
+            optimizer=Signature.of(Optimizer, [optimizer])[0],
+            settings=with_probe_handles(self.settings, tracing),
+            steps=steps,
+            keep_params=request.keep_params,
+            is_single=request.is_single,
+            batch=Layout.of(None),
+        )
+        self._tracing, self._optimizer, self._arrays = tracing, optimizer, to_plain(problem)
+        self._bound: dict[Layout, BoundProgram] = {}
+        self.bound = self.bound_for(self.loader and self.loader.first)
+        self.program = program = self.bound.program
+
+        if start:
+            start = start.onto(program.carry, self.settings, program.held_hyperparameters)
+            self.records = np.union1d(start.steps(), self.records)
+            for sample in samples:
+                start.require_schedule(sample, program.carry, steps)
+        self.start, self.kinds = start, start.kinds(program) if start else np.zeros(1, int)
+
+        needs_jax = _needs_jax(self.settings, self.bound.arrays) if request.is_single else ""
+        given = request.engine, program.advance, program.cost
+        self.choose = functools.cache(functools.partial(choose, *given, needs_jax=needs_jax))
+        self.engine, self.reason, self.tile = self.choose(request.seed_count, len(points.indices))
+
+    def bound_for(self, batch: PyTree) -> BoundProgram:
+        """The program for a loader's batches that have the shape of this one."""
+        if (layout := Layout.of(batch)) not in self._bound:
+            recipe = self._recipe._replace(batch=layout)
+            make = functools.partial(Program, recipe, self._optimizer)
+            program, scope = self._tracing.build(recipe, make)
+            arrays = to_plain(list(scope.arrays.values())) + self._arrays
+            self._bound[layout] = BoundProgram(program, scope, arrays)
+        return self._bound[layout]
+
+    def _call_factory(
+        self, factory: Callable[..., Any], steps: int, tracing: Tracing
+    ) -> tuple[Optimizer, list[optax.GradientTransformation], dict[str, Any]]:
+        """The traced optimizer, some real ones, and the hyperparameters that the problem takes."""
+        points, batch_size, accepted = self.points, self.settings.batch_size, self.problem.accepts
         values = {n: tracing.refer_to_floats(n, x) for n, x in points.floats.items()}
         for n, x in points.static.items():
             values[n] = x if type(x) in (type(None), bool, int) else tracing.refer_to_object(n, x)
 
-        first = request.start.step if request.start else 0
-        offered = {"total_steps": first + steps, "start_step": first}
-        offered |= {"batch_size": settings.batch_size} if settings.batch_size else {}
-        declared, takes_any = factory_parameters(space.factory)
-        accepted = request.problem.accepts
+        offered = {"total_steps": self.first + steps, "start_step": self.first}
+        offered |= {"batch_size": batch_size} if batch_size else {}
+        declared, takes_any = factory_parameters(factory)
         if takes_any:  # With `**kwargs` it gets what is left over too.
             declared = {*declared, *(values.keys() - {*accepted, "batch_size"})}
 
@@ -168,74 +172,35 @@ class GroupMaker:
             return {n: x for n, x in (offered | values).items() if n in declared}
 
         # Traced values escape the factory's own checks, so it is called with real ones too.
-        samples = [
-            as_optimizer(space.factory(**arguments(points.at(index))))
-            for index in telling(points.floats.values())
-        ]
-        optimizer = Optimizer.from_factory(space.factory, arguments(values), tracing)
-        values = {n: x for n, x in values.items() if n in accepted}
-        return self._group(name, points, settings, steps, values, optimizer, samples, tracing, True)
+        indices = telling(points.floats.values())
+        samples = [as_optimizer(factory(**arguments(points.at(index)))) for index in indices]
+        optimizer = Optimizer.from_factory(factory, arguments(values), tracing)
+        return optimizer, samples, {n: x for n, x in values.items() if n in accepted}
 
-    def _group(
-        self,
-        space: str,
-        points: Points,
-        settings: Settings,
-        steps: int,
-        values: Mapping[str, Any],
-        optimizer: Optimizer,
-        samples: list[Any],
-        tracing: Tracing,
-        is_swept: bool = False,
-    ) -> Group:
-        request, start = self._request, self._request.start
-        first = start.step if start else 0
-        records = record_steps(first, as_count("steps", first + steps), settings.record_every)
-        loader = open_loader(request.problem, first) if settings.has_loader else None
-        problem = with_batch_size(request.problem, settings.batch_size)
-        problem = dataclasses.replace(problem, data=None) if loader else problem
-        problem = with_handles(problem.bind(**values) if values else problem, tracing)
-        recipe = Recipe(
-            problem=Layout.of(problem),
-            optimizer=Signature.of(Optimizer, [optimizer])[0],
-            settings=with_probe_handles(settings, tracing),
-            steps=steps,
-            keep_params=request.keep_params,
-            is_single=not is_swept,
-            batch=Layout.of(None),
-        )
-        arrays = to_plain(problem)
 
-        @functools.cache
-        def bound_for(batch: Layout) -> BoundProgram:
-            own = recipe._replace(batch=batch)
-            program, scope = tracing.build(own, functools.partial(Program, own, optimizer))
-            return BoundProgram(program, scope, to_plain(list(scope.arrays.values())) + arrays)
+def make_groups(
+    request: Request, tracing: Tracing, notes: list[str], name: str, space: Space, points: Points
+) -> Iterator[Group]:
+    """One group for the points, or one for each value of a float that cannot be traced.
 
-        bound = bound_for(Layout.of(loader and loader.first))
-        program = bound.program
-        if start:
-            start = start.onto(program.carry, settings, program.held_hyperparameters)
-            records = np.union1d(start.steps(), records)
-            for sample in samples:
-                start.require_schedule(sample, program.carry, steps)
-        needs_jax = "" if is_swept else _needs_jax(settings, bound.arrays)
-        chooser = functools.partial(
-            choose, request.engine, program.advance, program.cost, needs_jax=needs_jax
+    That costs time, so it adds to the `notes`.
+    """
+    inherited = {n: x for n, x in request.inherited().items() if n not in space.axes}
+    complete = points._replace(static=inherited | points.static)
+    try:
+        yield Group(request, name, space, complete, tracing)
+        return
+    except NeedsValues as needed:
+        names, only = needed.names, needed.only
+    parts = list(points.make_static(names, only))
+    if len(parts) > 1 and only is None:
+        notes.append(
+            f"{' and '.join(names)} cannot be traced: {space.name} or the problem needs the "
+            "value in Python. Each value gets a compilation of its own. The schedules in "
+            "jaxsgd.schedules, and jnp.where in place of if, avoid that."
         )
-        return Group(
-            space,
-            points,
-            request.problem,
-            settings,
-            records,
-            start,
-            loader,
-            bound,
-            bound_for,
-            chooser,
-            *chooser(request.seed_count, len(points.indices)),
-        )
+    for part in parts:
+        yield from make_groups(request, tracing, notes, name, space, part)
 
 
 def factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:

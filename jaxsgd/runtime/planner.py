@@ -1,9 +1,10 @@
 """From a request to groups, engines and tiles, with nothing compiled yet."""
 
 import dataclasses
-import numbers
+import functools
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,17 @@ from jaxsgd.core.jaxprs import nbytes
 from jaxsgd.core.memory import show_bytes
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.engines.choice import ENGINES
-from jaxsgd.runtime.groups import Group, GroupMaker, Request, factory_parameters
+from jaxsgd.results.result import Result
+from jaxsgd.runtime.groups import Group, Request, factory_parameters, make_groups
 from jaxsgd.runtime.memory import bytes_in_flight, kept_bytes, require_memory
-from jaxsgd.runtime.program import Program
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import Halving
 from jaxsgd.spaces import Points, Space
 from jaxsgd.training.data import is_loader
 from jaxsgd.training.metrics import require_metric
-from jaxsgd.training.problem import (
-    Problem,
-    require_evaluation,
-)
+from jaxsgd.training.problem import Problem, require_evaluation
+from jaxsgd.training.run import Run
 from jaxsgd.training.sampling import as_seed
-from jaxsgd.training.settings import Settings
 
 _RESERVED = {"config", "seed", "step", "steps", "optimizer", "status"}
 _LARGE = 10_000  # Runs. A sweep with more is sized up from its first points before it is expanded.
@@ -85,67 +83,61 @@ class Plan:
 
 
 def plan_sweep(
-    problem: Problem,
+    request: Request,
     spaces: Space | Mapping[str, Space],
-    seeds: Any,
-    options: dict[str, Any],
-    *,
-    start: Any,
-    stored: list[Settings],
-    engine: str,
+    seeds: int | Sequence[int],
+    start: Run | Result | None,
     halving: Halving | None,
-    keep_params: bool,
 ) -> Plan:
     """Check a request for a sweep, and plan it."""
     named = _named(spaces)
-    check_request(problem, engine, [name for space in named.values() for name in space.axes])
-    _check_sweep(problem, named, options, halving)
-    seed_list = None if isinstance(seeds, numbers.Number) else _seed_list(seeds)
-    seed_count = as_count("seeds", seeds) if seed_list is None else len(seed_list)
-    runs = seed_count * sum(space.size for space in named.values())
-    if start is not None:
-        listed = range(seed_count) if seed_list is None else seed_list
-        start = Start.of(start, listed, options, is_branch=True)
+    check_request(request, [name for space in named.values() for name in space.axes])
+    _check_sweep(request, named, halving)
+    # A count stays a range until the sweep is known to fit in memory.
+    listed = range(as_count("seeds", seeds)) if isinstance(seeds, Number) else _seed_list(seeds)
+    runs = len(listed) * sum(space.size for space in named.values())
+    trunks = None if start is None else Start.of(start, listed, request.options, is_branch=True)
+    request = request._replace(start=trunks, seed_count=len(listed))
 
     def kept(group: Group, configs: int) -> int:
-        return kept_bytes(group, configs, seed_count, parked=halving is not None)
+        return kept_bytes(group, configs, len(listed), parked=halving is not None)
 
     groups: list[Group] = []
+    notes: list[str] = []
     offset = 0
     with Tracing() as tracing:
-        request = Request(problem, seed_count, options, engine, keep_params, start, stored)
-        maker = GroupMaker(request, tracing)
+        groups_of = functools.partial(make_groups, request, tracing, notes)
         if runs > _LARGE:
-            firsts = [(s, next(maker.of_space(n, s, next(s.groups(1))))) for n, s in named.items()]
+            firsts = [(s, next(groups_of(n, s, next(s.groups(1))))) for n, s in named.items()]
             require_memory(sum(kept(first, space.size) for space, first in firsts), runs)
         for name, space in named.items():
             for points in space.groups():
-                groups += maker.of_space(
-                    name, space, points._replace(indices=points.indices + offset)
-                )
+                groups += groups_of(name, space, points._replace(indices=points.indices + offset))
             offset += space.size
     for group in groups:
-        _check_records(group.program, group.points, halving)
+        _check_records(group, halving)
     closed_over = {id(x): nbytes(x) for group in groups for x in group.bound.scope.arrays.values()}
     memory = sum(kept(group, len(group.points.indices)) for group in groups)
     memory += max(map(bytes_in_flight, groups)) + sum(closed_over.values())
     require_memory(memory, runs)
-    for note in maker.notes:
+    notes = list(dict.fromkeys(notes))
+    for note in notes:
         warnings.warn(note, stacklevel=3)
-    seed_list = np.arange(seed_count) if seed_list is None else seed_list
-    return Plan(seed_list, groups, halving, memory, list(maker.notes))
+    seed_list = np.arange(len(listed)) if isinstance(listed, range) else listed
+    return Plan(seed_list, groups, halving, memory, notes)
 
 
 def plan_run(request: Request, optimizer: Any, seed: Any, tracing: Tracing) -> Plan:
     """Plan a sweep of one run. A loader's later batches are traced while `tracing` is open."""
-    group = GroupMaker(request, tracing).of_optimizer(optimizer)
-    return Plan(
-        np.array([seed], np.int64), [group], None, kept_bytes(group, 1, 1, parked=False), []
-    )
+    points = Points(np.zeros(1, int), request.inherited(), {})
+    group = Group(request, "optimizer", optimizer, points, tracing)
+    memory = kept_bytes(group, 1, 1, parked=False)
+    return Plan(np.array([seed], np.int64), [group], None, memory, [])
 
 
-def check_request(problem: Problem, engine: str, swept: Collection[str] = ()) -> None:
+def check_request(request: Request, swept: Collection[str] = ()) -> None:
     """The checks that `train` and `sweep` share."""
+    problem, engine = request.problem, request.engine
     if not isinstance(problem, Problem):
         raise TypeError(f"problem must be a jaxsgd.Problem, got {type(problem).__name__}.")
     if engine not in ENGINES:
@@ -167,7 +159,7 @@ def _named(spaces: Space | Mapping[str, Space]) -> Mapping[str, Space]:
     return named
 
 
-def _seed_list(seeds: Any) -> np.ndarray:
+def _seed_list(seeds: object) -> np.ndarray:
     values = np.asarray(seeds)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"seeds must be a count or a list with at least one seed, got {seeds!r}.")
@@ -181,9 +173,8 @@ def _seed_list(seeds: Any) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _check_sweep(
-    problem: Problem, spaces: Mapping[str, Space], options: dict[str, Any], halving: Any
-) -> None:
+def _check_sweep(request: Request, spaces: Mapping[str, Space], halving: object) -> None:
+    problem, options = request.problem, request.options
     if is_loader(problem.data):
         raise TypeError(
             "a sweep cannot share a data loader. Pass arrays, or a function (key, step)."
@@ -208,9 +199,9 @@ def _check_sweep(
             raise ValueError(f"batch_size of {name!r} holds floats. Use whole numbers, such as 32.")
 
 
-def _check_records(program: Program, points: Points, halving: Any) -> None:
-    record = program.record.structure.unflatten(program.record.leaves)
-    if clash := record.keys() & points.at(0).keys():
+def _check_records(group: Group, halving: Halving | None) -> None:
+    record = group.program.record.structure.unflatten(group.program.record.leaves)
+    if clash := record.keys() & group.points.at(0).keys():
         raise ValueError(f"{clash.pop()!r} names a hyperparameter and a record. Rename one.")
     if halving:
         require_metric(halving.metric, [name for name, leaf in record.items() if not leaf.shape])

@@ -32,8 +32,7 @@ def make_tasks(
         choice = choice._replace(tile=tile)
         group_runs.tiles[f"{request} {round}"] = [choice.engine.name, list(made_for), list(tile)]
         # A tile holds its optimizer's counters once, and those of the trunks may differ.
-        kinds = group.start.kinds(group.program) if group.start else np.zeros(1, int)
-        blocks = (group_runs.blocks(wanted & (kinds == kind)) for kind in range(kinds.max() + 1))
+        blocks = (group_runs.blocks(wanted & (group.kinds == k)) for k in np.unique(group.kinds))
         for configs, seeds, start in itertools.chain.from_iterable(blocks):
             for s, c in itertools.product(
                 range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsgd.engines.choice import Choice
 from jaxsgd.engines.interface import BY_RUN, Stage, TileFunction
 from jaxsgd.runtime.groups import BoundProgram, Group
-from jaxsgd.storage.layout import Layout, to_plain
+from jaxsgd.storage.layout import to_plain
 from jaxsgd.storage.table import Checkpoint
 from jaxsgd.training.records import settle
 from jaxsgd.training.timeline import EqualIntervals, next_segment
@@ -182,7 +182,7 @@ class _Runs:
             if not steps and self.step < self._records[min(self.taken, len(self._records) - 1)]:
                 self.is_out_of_data = True
                 return 0.0
-            self._bind(self._group.bound_for(Layout.of(jax.tree.map(lambda x: x[0], feed))))
+            self._bind(self._group.bound_for(jax.tree.map(lambda x: x[0], feed)))
         program = self._program
         segment = next_segment(
             self._records[: self.taken + intervals],
@@ -247,7 +247,7 @@ class _Runs:
     def checkpoint(self) -> Checkpoint:
         program, loader, (configs, seeds) = self._program, self._group.loader, self._task.runs()
         if loader:
-            self._bind(self._group.bound_for(Layout.of(loader.last)))
+            self._bind(self._group.bound_for(loader.last))
         batch = to_plain(loader and loader.last)
         finish = self._worker.kernel(self._program.finish)
         outcome = list(map(self._by_run, finish(*self._given, *self._carry, *batch)))
