@@ -6,20 +6,18 @@ have, so each ends with the whole result.
 
 import io
 import zlib
-from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxsgd.engines.interface import Tile
+from jaxsgd.runtime.tiles import Task
 from jaxsgd.storage.arrays import pack, unpack
 from jaxsgd.storage.table import Checkpoint, GroupRuns
 
-Item = TypeVar("Item")
 
-
-def share(tasks: list[Item]) -> list[Item]:
+def share(tasks: list[Task]) -> list[Task]:
     return tasks[jax.process_index() :: jax.process_count()]
 
 
@@ -37,7 +35,7 @@ def require_same_progress(groups: list[GroupRuns]) -> None:
         )
 
 
-def exchange(groups: list[GroupRuns], tasks: list[Any]) -> None:
+def exchange(groups: list[GroupRuns], tasks: list[Task]) -> None:
     """Give the runs of this process's `tasks` to the others, and write down theirs."""
     for index, group_runs in enumerate(groups):
         mine = np.zeros(group_runs.reached.shape, bool)
@@ -46,20 +44,16 @@ def exchange(groups: list[GroupRuns], tasks: list[Any]) -> None:
                 mine[task.runs()] = True
         checkpoints = list(group_runs.checkpoints(mine))
         for turn in range(multihost_utils.process_allgather(np.int32(len(checkpoints))).max()):
-            for message in _from_others(
-                _encode(group_runs, checkpoints[turn]) if turn < len(checkpoints) else b""
-            ):
+            sent = _encode(group_runs, checkpoints[turn]) if turn < len(checkpoints) else b""
+            for message in _from_others(sent):
                 with np.load(io.BytesIO(message)) as arrays:
-                    group_runs.absorb(
-                        unpack(group_runs, arrays, arrays["configs"], arrays["seeds"])
-                    )
+                    checkpoint = unpack(group_runs, arrays, arrays["configs"], arrays["seeds"])
+                group_runs.absorb(checkpoint)
 
 
 def _encode(group_runs: GroupRuns, checkpoint: Checkpoint) -> bytes:
-    buffer = io.BytesIO()
-    np.savez(
-        buffer, configs=checkpoint.configs, seeds=checkpoint.seeds, **pack(group_runs, checkpoint)
-    )
+    buffer, arrays = io.BytesIO(), pack(group_runs, checkpoint)
+    np.savez(buffer, configs=checkpoint.configs, seeds=checkpoint.seeds, **arrays)
     return buffer.getvalue()
 
 

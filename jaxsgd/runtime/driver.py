@@ -6,7 +6,7 @@ import functools
 import queue
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jaxsgd.runtime.tiles import Stretch, Task, Worker, has_equal_intervals, run
 from jaxsgd.storage.files import StoreError
 from jaxsgd.storage.table import RunTable
 
-Job = Callable[[jax.Device], Iterator[Stretch]]
+Job = Callable[[jax.Device], object]
 _POLL_SECONDS = 0.1
 
 
@@ -54,7 +54,7 @@ def drive(
 def _on_ctrl_c(halt: Callable[[BaseException], None]) -> Iterator[None]:
     """Let the first Ctrl-C call `halt`, so that it cannot land in the middle of a write."""
 
-    def handler(*_: Any) -> None:
+    def handler(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         halt(KeyboardInterrupt())
 
@@ -78,7 +78,7 @@ class _Driver:
 
     def __init__(self, plan: Plan, run_table: RunTable, observers: Sequence[Observer]) -> None:
         self._plan, self._groups, self._observers = plan, run_table.groups, list(observers)
-        self._made: dict[Any, tuple[threading.Lock, list[Any]]] = {}
+        self._made: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
         self.error: BaseException | None = None
 
     def halt(self, error: BaseException) -> None:
@@ -91,28 +91,25 @@ class _Driver:
         # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
         engines = sorted((task.choice.engine for task in tasks), key=lambda x: x.name == "xla")
         devices = engines[-1].workers if tasks else []
-        jobs = [*self._compilations(tasks, devices)]
-        if len(tasks) == 1:  # It runs here, since a loader or a mesh may belong to this thread.
-            self._hear(self._in_threads(jobs, devices[:1] * len(devices)))
-            if not self.error:
-                self._hear(self._run_task(tasks[0], devices[0]))
-        else:
-            jobs += [functools.partial(self._run_task, task) for task in tasks]
-            self._hear(self._in_threads(jobs, devices))
+        compilations = list(self._compilations(tasks, devices))
+        try:
+            if len(tasks) == 1:  # It runs here, since a loader or a mesh may belong to this thread.
+                self._in_threads(compilations, [], devices[:1] * len(devices))
+                if not self.error:
+                    self._run_task(tasks[0], self._hear, devices[0])
+            else:
+                self._in_threads(compilations, tasks, devices)
+        except BaseException as error:
+            self.halt(error)
         self._tell(lambda observer: observer.end_round())
         if self.error:
             raise self.error
 
-    def _hear(self, stretches: Generator[Stretch, None, None]) -> None:
-        try:
-            for stretch in stretches:
-                group_runs = self._groups[stretch.task.group]
-                if stretch.checkpoint:
-                    group_runs.absorb(stretch.checkpoint)
-                self._tell(lambda observer: observer.observe(group_runs, stretch))  # noqa: B023
-        except BaseException as error:
-            self.halt(error)
-            stretches.close()
+    def _hear(self, stretch: Stretch) -> None:
+        group_runs = self._groups[stretch.task.group]
+        if stretch.checkpoint:
+            group_runs.absorb(stretch.checkpoint)
+        self._tell(lambda observer: observer.observe(group_runs, stretch))
 
     def _tell(self, message: Callable[[Observer], None]) -> None:
         for observer in list(self._observers):
@@ -122,19 +119,18 @@ class _Driver:
                 self._observers.remove(observer)
                 self.halt(error)
 
-    def _in_threads(
-        self, jobs: list[Job], devices: list[jax.Device]
-    ) -> Generator[Stretch, None, None]:
-        waiting, settings = iter(jobs), modes()
+    def _in_threads(self, jobs: list[Job], tasks: list[Task], devices: list[jax.Device]) -> None:
+        """Do the jobs and then the tasks on a thread for each device, and hear what they report."""
         # It is bounded, so that workers wait for a slow observer. `None` says that one has ended.
         done: queue.Queue[Stretch | None] = queue.Queue(2 * len(devices))
+        jobs = [*jobs, *(functools.partial(self._run_task, task, done.put) for task in tasks)]
+        waiting, settings = iter(jobs), modes()
 
         def work(device: jax.Device) -> None:
             try:
                 with in_modes(settings):
                     while not self.error and (job := next(waiting, None)):
-                        for stretch in job(device):
-                            done.put(stretch)
+                        job(device)
             except BaseException as error:
                 self.halt(error)
             finally:
@@ -152,21 +148,16 @@ class _Driver:
             working = [pool.submit(work, device) for device in devices[: len(jobs)]]
             try:
                 for _ in working:
-                    yield from iter(received, None)
+                    while stretch := received():
+                        self._hear(stretch)
             except BaseException as error:  # A second Ctrl-C. The workers must not be left waiting.
                 self.halt(error)
                 while concurrent.futures.wait(working, 0.01).not_done:
                     with contextlib.suppress(queue.Empty):
                         done.get_nowait()
-                raise
 
     def _compilations(self, tasks: list[Task], devices: list[jax.Device]) -> Iterator[Job]:
         """A job for each stage of a program that has not run yet, so that they compile at once."""
-
-        def job(choice: Choice, stage: Stage, device: jax.Device) -> Iterator[Stretch]:
-            self._kernel(choice, device, stage)
-            yield from ()
-
         for index, choice in dict.fromkeys(task[:2] for task in tasks):
             group = self._plan.groups[index]
             program = group.program
@@ -175,14 +166,13 @@ class _Driver:
                 if not has_equal_intervals(group, devices[0]):
                     hot = program.advance_for(None, choice.tile.rows, group.bound.scope)
                 stages = hot, program.initialize, program.order, program.begin, program.finish
-                yield from (functools.partial(job, choice, stage) for stage in stages if stage)
+                yield from (functools.partial(self._kernel, choice, stage=x) for x in stages if x)
 
-    def _run_task(self, task: Task, device: jax.Device) -> Generator[Stretch, None, None]:
-        engine, group_runs = task.choice.engine, self._groups[task.group]
+    def _run_task(self, task: Task, report: Callable[[Stretch], None], device: jax.Device) -> None:
+        engine, group = task.choice.engine, self._plan.groups[task.group]
 
         def place(array: Any) -> Any:
-            key = id(array), engine.name, device
-            return self._once(key, lambda: engine.place(array, device))
+            return self._once((id(array), engine.name, device), lambda: engine.place(array, device))
 
         worker = Worker(
             device,
@@ -192,14 +182,15 @@ class _Driver:
             wants_checkpoints=any(observer.wants_checkpoints for observer in self._observers),
             wants_records=any(observer.wants_records for observer in self._observers),
         )
-        past = group_runs.checkpoint(*task.runs()) if task.start >= 0 else None
-        return run_task(task, self._plan.groups[task.group], self._plan.seeds, past, worker)
+        past = self._groups[task.group].checkpoint(*task.runs()) if task.start >= 0 else None
+        for stretch in run_task(task, group, self._plan.seeds, past, worker):
+            report(stretch)
 
     def _kernel(self, choice: Choice, device: jax.Device, stage: Stage) -> TileFunction:
         key = stage, choice.engine.name, choice.tile, device
         return self._once(key, lambda: choice.engine.compile(stage, choice.tile, device))
 
-    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Make a thing in the first thread that asks, while the others wait for it."""
         lock, made = self._made.setdefault(key, (threading.Lock(), []))
         with lock:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,7 +76,7 @@ def has_equal_intervals(group: Group, device: jax.Device) -> bool:
 
 def run_task(
     task: Task, group: Group, all_seeds: np.ndarray, past: Checkpoint | None, worker: Worker
-) -> Generator[Stretch, None, None]:
+) -> Iterator[Stretch]:
     """Yield after each segment. The last stretch has a checkpoint, also after a halt."""
     program, (engine, _, tile) = group.program, task.choice
     runs = _Runs(task, group, all_seeds, past, worker)
@@ -86,20 +86,23 @@ def run_task(
     # A step of unknown cost could take very long, so the first segment has just one.
     limit = 1 if program.cost.work.is_open or group.loader else math.inf
     guess = engine.pace(program.cost, tile)
-    while True:
-        # On an accelerator each new segment length compiles again, so keep the estimated length
-        # and do not adapt it to the measured time.
-        pace = guess if is_equal else program.pace.get(key, _GROWTH * guess)
-        steps = int(min(max(_SEGMENT_SECONDS / pace, 1), program.max_steps, limit))
-        intervals = program.max_intervals
-        if worker.wants_records and not is_equal:  # Early records are reported as they come.
-            intervals = min(intervals, 1 + (runs.taken - first_record) // 4)
-        before, seconds = runs.step, runs.advance(steps, intervals)
-        if runs.step > before:
-            program.pace[key] = max(seconds / (runs.step - before), pace / _GROWTH)
-            limit *= _GROWTH
-        elif runs.step == first and not runs.is_out_of_data:
-            continue  # It has only taken the record at step 0, whose loss is yet to be seen.
+    is_last = False
+    while not is_last:
+        before = runs.step
+        if before == first or not worker.is_halted():  # A halt that came since takes no more steps.
+            # On an accelerator each new segment length compiles again, so keep the estimated length
+            # and do not adapt it to the measured time.
+            pace = guess if is_equal else program.pace.get(key, _GROWTH * guess)
+            steps = int(min(max(_SEGMENT_SECONDS / pace, 1), program.max_steps, limit))
+            intervals = program.max_intervals
+            if worker.wants_records and not is_equal:  # Early records are reported as they come.
+                intervals = min(intervals, 1 + (runs.taken - first_record) // 4)
+            seconds = runs.advance(steps, intervals)
+            if runs.step > before:
+                program.pace[key] = max(seconds / (runs.step - before), pace / _GROWTH)
+                limit *= _GROWTH
+            elif runs.step == first and not runs.is_out_of_data:
+                continue  # It has only taken the record at step 0, whose loss is yet to be seen.
 
         has_ended = runs.step == task.stop or runs.have_ended()
         is_last = has_ended or runs.is_out_of_data or worker.is_halted()
@@ -115,13 +118,6 @@ def run_task(
         if is_last or (worker.wants_checkpoints and time.monotonic() > saved_at + wait):
             checkpoint, saved_at = runs.checkpoint(), time.monotonic()
         yield Stretch(task, runs.step - before, news, checkpoint)
-        if is_last:
-            return
-        if worker.is_halted():  # An observer has asked for it, so take no further step.
-            if program.recipe.is_single:
-                runs.close()
-            yield Stretch(task, 0, None, runs.checkpoint())
-            return
 
 
 class _Runs:
@@ -198,10 +194,9 @@ class _Runs:
         advance = self._worker.kernel(stage)
         order = program.order and self._worker.kernel(program.order)
 
-        began, sampler = time.monotonic(), program.recipe.settings.sampler
-        rows = (
-            order(self._seeds, sampler.cursor(self.step)) if order and sampler else to_plain(feed)
-        )
+        began, sampler, rows = time.monotonic(), program.recipe.settings.sampler, to_plain(feed)
+        if order and sampler:
+            rows = list(order(self._seeds, sampler.cursor(self.step)))
         results = advance(*self._given, *self._carry, *rows, *jax.tree.leaves(segment.intervals))
         if loader:  # JAX has returned before the segment has finished, so this overlaps with it.
             loader.read_ahead(min(segment.stop + steps + 1, int(self._records[-1])) - self.step)
