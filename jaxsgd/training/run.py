@@ -61,7 +61,7 @@ class Run:
 def has_stopped(run: Run) -> bool:
     """Whether `stop` is known to have ended a single run. Under a transformation it is not."""
     at = run.stopped_at
-    return at is not None and not has_tracer(at) and at.item() >= 0
+    return at is not None and not has_tracer(at) and int(at) >= 0
 
 
 def swept_values(run: Run, problem: Problem) -> dict[str, Any]:
