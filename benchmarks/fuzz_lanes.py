@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from jaxsgd.engines.lanes.kernel import WIDTHS
+from jaxsgd.engines.lanes.mode import WIDTHS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

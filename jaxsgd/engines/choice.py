@@ -65,11 +65,11 @@ def choose(
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
     from jaxsgd.engines.lanes.graph import Unsupported
 
-    lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
-    tile = lanes.tile(cost, seeds, configs)
-    if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
-        return Choice(xla, "expected to be faster than lanes", xla_tile)
     try:
+        lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
+        tile = lanes.tile(cost, seeds, configs)
+        if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
+            return Choice(xla, "expected to be faster than lanes", xla_tile)
         translate(stage, tile)
     except Unsupported as error:
         return _instead(name, Choice(xla, str(error), xla_tile))

@@ -1,6 +1,7 @@
 """A rough count of the work in a jaxpr, for sizing tiles and segments."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxsgd.core.jaxprs import nbytes
 
 CHUNKS = 1, 2, 4, 8, 16
 _OPERATIONS = {"random_bits": 100}  # For each element, where it is far more than one.
+_POOR_FILL = 0.7
 _VIEWS = {"broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose"}
 
 
@@ -39,6 +41,7 @@ class Cost(NamedTuple):
     Attributes:
         work: One step, with its share of the records.
         steps: The length of the run.
+        segment_steps: The most steps that one call of a stage can take.
         itemsize: The bytes of the widest number among the parameters.
         live_bytes: The state and the intermediates that the step keeps in use.
         peak_bytes: The most that a run holds at any time in a segment.
@@ -50,6 +53,7 @@ class Cost(NamedTuple):
 
     work: Work
     steps: int
+    segment_steps: int
     itemsize: int
     live_bytes: int
     peak_bytes: int
@@ -86,6 +90,23 @@ def count_work(jaxpr: Jaxpr) -> Work:
                 count = size * _OPERATIONS.get(equation.primitive.name, 1)
                 vectors[1] += count * _vectors_per_element(equation)
     return Work(products, elements, largest, convolves, is_open, vectors)
+
+
+def chunk_of(size: int, room: int) -> int:
+    """How many neighbours along an axis of `size` go into a vector that has `room` for so many."""
+    return max(1, min(1 << size.bit_length() >> 1, room))
+
+
+def fill(size: int, room: int) -> float:
+    """The share of such vectors that does useful work. The last overlaps the one before."""
+    return size / (math.ceil(size / chunk_of(size, room)) * room)
+
+
+def vector_axis(shape: Sequence[int], room: int, allowed: Iterable[int]) -> int:
+    """The last axis, unless one of those `allowed` fills vectors much better."""
+    last = len(shape) - 1
+    best = max(allowed, key=lambda k: fill(shape[k], room), default=last)
+    return best if fill(shape[last], room) < _POOR_FILL * fill(shape[best], room) else last
 
 
 def _depth(equation: Any) -> int:

@@ -30,12 +30,14 @@ class Tile(NamedTuple):
     Attributes:
         lanes: The runs in a block of the lane engine.
         rows: If not 0, the rows of a batch to take at a time, so that a step stays in the cache.
+        threads: The cores that the lane engine may spend on it.
     """
 
     seeds: int
     configs: int
     lanes: int = 0
     rows: int = 0
+    threads: int = 1
 
     def leading(self, axes: Axes) -> tuple[int, ...]:
         return (self.seeds,) * axes.seed + (self.configs,) * axes.config

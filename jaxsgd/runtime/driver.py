@@ -164,7 +164,7 @@ class _Driver:
             if (choice.engine.name, choice.tile) not in program.pace:
                 hot = None
                 if not has_equal_intervals(group, devices[0]):
-                    hot = program.advance_for(None, choice.tile.rows, group.bound.scope)
+                    hot = program.advance_for(None, choice.tile, group.bound.scope)
                 stages = hot, program.initialize, program.order, program.begin, program.finish
                 yield from (functools.partial(self._kernel, choice, stage=x) for x in stages if x)
 

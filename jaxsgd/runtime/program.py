@@ -30,7 +30,8 @@ from jaxsgd.training.step import Carry, RunSpec
 from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity
 
 _SEED = Layout.of(np.uint32(0))
-_FEED_ROWS = 2**15
+_FEED_ROWS, _MOST_ROWS = 2**15, 2**20
+_SEGMENTS = 128
 _RECORD_BYTES = 2**13  # For each run in a segment.
 _SINGLE = 8  # A run that is alone has room for segments this many times as large.
 _MAX_STEPS = 2**20
@@ -96,7 +97,12 @@ class Program:
         self.held_hyperparameters = self._held_hyperparameters(begin, parts["optimizer"])
 
         room = _SINGLE if recipe.is_single else 1
-        most = room * _FEED_ROWS // settings.sampler.batch_size if settings.sampler else _MAX_STEPS
+        most = _MAX_STEPS
+        if settings.sampler:  # Each segment costs Python's time, so a long run gets longer ones.
+            size = settings.sampler.batch_size
+            most = max(
+                room * _FEED_ROWS // size, min(recipe.steps // _SEGMENTS, _MOST_ROWS // size)
+            )
         most = feed_length(recipe.batch.nbytes) - 1 if settings.has_loader else max(most, 16)
         most_intervals = max(1, room * _RECORD_BYTES // self.record.nbytes)
         most = min(most, most_intervals * settings.record_every)
@@ -108,28 +114,30 @@ class Program:
         self.begin = self._stage(begin, [model_axes], [self.carry_axes])
         self.finish = self._stage(finish, [self.carry_axes, SHARED], [BY_RUN])
         self.order = _share(self._order(settings.sampler)) if settings.sampler else None
-        self.advance = self._advance(scope)
-        self._variants: dict[tuple[EqualIntervals | None, int], Stage] = {(None, 0): self.advance}
+        self.advance = self._advance(scope, None, 0, False)
+        self._variants: dict[Hashable, Stage] = {(None, 0, False): self.advance}
 
         self.digests = {name: (part.digest(), sorted(part.read)) for name, part in parts.items()}
         loop = (outline(stage.jaxpr) for stage in (self.begin, self.advance, self.finish))
         self.digests["the loop"] = digest(*loop), []
         self.digests["the order of the rows"] = digest(self.order and outline(self.order.jaxpr)), []
 
-    def advance_for(self, intervals: EqualIntervals | None, rows: int, scope: Scope) -> Stage:
-        """Like `advance`, with `intervals` compiled in, or taking `rows` of a batch at a time.
+    def advance_for(self, intervals: EqualIntervals | None, tile: Tile, scope: Scope) -> Stage:
+        """Like `advance`, in the form that suits a tile, and with any `intervals` compiled in.
 
         `scope` is that of the current call.
         """
-        if (intervals, rows) not in self._variants:
-            self._variants[intervals, rows] = self._advance(scope, intervals, rows)
-        return self._variants[intervals, rows]
+        transposed = not (intervals or tile.lanes or self.recipe.is_single)
+        if (form := (intervals, tile.rows, transposed)) not in self._variants:
+            self._variants.setdefault(form, self._advance(scope, *form))
+        return self._variants[form]
 
-    def _advance(self, scope: Scope, equal: EqualIntervals | None = None, rows: int = 0) -> Stage:
+    def _advance(
+        self, scope: Scope, equal: EqualIntervals | None, rows: int, transposed: bool
+    ) -> Stage:
         settings, lengths = self.recipe.settings, np.zeros(self.max_intervals, np.int32)
         intervals = equal or Intervals(np.int32(0), lengths, np.True_)
         unroll = _UNROLL if self.recipe.steps >= _UNROLL_FROM else 1
-        transposed = not (equal or rows or self.recipe.is_single)
 
         def segment(spec: RunSpec, *arguments: PyTree) -> tuple[Carry, Record]:
             if rows:
@@ -268,6 +276,7 @@ class Program:
         return Cost(
             work=loss._replace(products=products, elements=elements, is_open=is_open),
             steps=self.recipe.steps,
+            segment_steps=self.max_steps,
             itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),
             live_bytes=self.carry.nbytes + 4 * loss.largest,
             peak_bytes=int(kept + max(scratch, 4 * measures.largest)),

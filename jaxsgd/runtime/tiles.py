@@ -190,7 +190,7 @@ class _Runs:
         )
         reading = time.monotonic() - began
         equal = segment.intervals if isinstance(segment.intervals, EqualIntervals) else None
-        stage = program.advance_for(equal, self._task.choice.tile.rows, self._bound.scope)
+        stage = program.advance_for(equal, self._task.choice.tile, self._bound.scope)
         advance = self._worker.kernel(stage)
         order = program.order and self._worker.kernel(program.order)
 

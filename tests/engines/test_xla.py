@@ -43,7 +43,7 @@ def test_an_accelerator_tile_fits_in_the_free_memory(logistic):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_a_tile_lowers_for_accelerators_with_no_loop_of_unknown_length(logistic, platform):
     (group,) = sg.plan(logistic, SPACE, seeds=4, steps=20_000, batch_size=4, engine="xla").groups
-    advance = group.program.advance_for(EqualIntervals(3, 21, True), 0, group.bound.scope)
+    advance = group.program.advance_for(EqualIntervals(3, 21, True), group.tile, group.bound.scope)
     assert "while" not in str(advance.jaxpr)
     for stage in (group.program.initialize, group.program.begin, group.program.order, advance):
         export = jax.export.export(jax.jit(xla.over_tile(stage, group.tile)), platforms=[platform])

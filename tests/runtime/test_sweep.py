@@ -9,7 +9,8 @@ import pytest
 
 import jaxsgd as sg
 from jaxsgd.engines import xla
-from jaxsgd.engines.lanes import kernel, tuning
+from jaxsgd.engines.lanes import engine as lanes
+from jaxsgd.engines.lanes import kernel
 from jaxsgd.runtime import tiles
 
 
@@ -28,7 +29,7 @@ def test_each_run_equals_train_on_grids_that_tiles_do_not_divide(
     logistic, engine, monkeypatch, seeds, configs
 ):
     monkeypatch.setattr(xla, "_MAX_CPU_RUNS", 8)
-    monkeypatch.setattr(tuning, "TILE_SECONDS", 0)
+    monkeypatch.setattr(lanes, "_TILE_SECONDS", 0)
     rates, options = np.geomspace(0.2, 0.01, configs), {"epochs": 3, "batch_size": 5}
     space = sg.grid(sg.adam, learning_rate=rates)
     result = sg.sweep(logistic, space, seeds=seeds, engine=engine, **options)

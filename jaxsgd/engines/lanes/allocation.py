@@ -5,20 +5,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.fusion import Loop, Nest, Statement, reads
 from jaxsgd.engines.lanes.graph import Node
 from jaxsgd.engines.lanes.partition import passed_scalars
 
+ALIGNMENT = 64
+
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for an array, in bytes, at `offset` in one of the arguments or else in the scratch."""
+    """Memory for an array, in bytes, at `offset` in one of the arguments or else in the scratch.
+
+    Neighbours along the `dense` axis lie side by side.
+    """
 
     strides: tuple[int, ...]
     size: int
     argument: int | None = None
     offset: int = 0
+    dense: int = 0
 
 
 def events(statements: list[Statement]) -> Iterator[tuple[Statement, list[Node]]]:
@@ -39,7 +44,7 @@ def allocate(
     end = _place_arrays(statements, buffers)
     for nodes in passed_scalars(statements):
         size = bytes_of(nodes[0])
-        buffer = Buffer((), size, offset=_round_up(end, min(size, tuning.ALIGNMENT)))
+        buffer = Buffer((), size, offset=_round_up(end, min(size, ALIGNMENT)))
         buffers |= dict.fromkeys(nodes, buffer)
         end = buffer.offset + size
     return end
@@ -54,7 +59,7 @@ def _place_arrays(statements: list[Statement], buffers: dict[Node, Buffer]) -> i
                 lives.setdefault(buffer, [time, time])[1] = time
     memory = _Memory(max((death for _, death in lives.values()), default=0))
     for buffer in sorted(lives, key=lambda buffer: -buffer.size):
-        buffer.offset = memory.claim(_round_up(buffer.size, tuning.ALIGNMENT), *lives[buffer])
+        buffer.offset = memory.claim(_round_up(buffer.size, ALIGNMENT), *lives[buffer])
     return max((buffer.offset + buffer.size for buffer in lives), default=0)
 
 

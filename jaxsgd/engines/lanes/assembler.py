@@ -6,6 +6,7 @@ no optimization passes before code generation.
 
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import numpy as np
 from jaxsgd.engines.lanes.expr import BOOL, COMPARISONS, INDEX
 
 POINTER, _BYTE = np.dtype(object), np.dtype(np.uint8)
+_LOCAL_NAME = re.compile(r"\b(?:v|loop)\d+\b")
 
 # For each operation, its instruction or (after "@") intrinsic for floats, signed and unsigned.
 _OPERATIONS: dict[str, Sequence[str]] = {
@@ -78,6 +80,14 @@ def ramp(width: int, step: int = 1) -> Operand:
     return Operand(f"<{', '.join(f'i64 {k * step}' for k in range(width))}>", INDEX, width)
 
 
+ZERO = constant(0)
+Range = tuple[Operand, Operand, int]  # The start, the stop and the step of a loop.
+
+
+def ranges(extent: Sequence[int]) -> list[Range]:
+    return [(ZERO, constant(size), 1) for size in extent]
+
+
 @dataclass
 class _Scope:
     label: str
@@ -91,6 +101,8 @@ class Assembler:
         self._declarations: dict[str, str] = {}
         self._functions: list[str] = []
         self._numbers = itertools.count()
+        self._values: dict[str, Operand] = {}
+        self._outlined: dict[str, str] = {}
 
     @property
     def level(self) -> int:
@@ -112,12 +124,39 @@ class Assembler:
         """Calls a function for its effects. `function` is its result type, name and arguments."""
         self._scopes[-1].lines.append(f"call {function}")
 
+    def outline(self, body: Callable[[], None]) -> None:
+        """Writes code that works through memory as a call. Equal code shares one function.
+
+        Values from around it become its parameters. It has all the registers to itself, and it is
+        compiled only once.
+        """
+        self._scopes.append(scope := _Scope("entry"))
+        body()
+        self._scopes.pop()
+        text = "\n".join(scope.lines)
+        used = dict.fromkeys(re.findall(r"%[\w.]+", text))
+        given = [self._values[x] for x in used if x in self._values]
+        arguments = ", ".join(str(x) for x in given if x.level <= self.level)
+        names: dict[str, str] = {}
+        text = _LOCAL_NAME.sub(
+            lambda name: names.setdefault(name[0], f"x{len(names)}"),
+            f"({arguments}) #0 {{\nentry:\n{text}\nret void\n}}",
+        )
+        if text not in self._outlined:
+            self._outlined[text] = f"void @tile{len(self._outlined)}"
+            self._functions.append(f"define internal {self._outlined[text]}{text}")
+        self.call(f"{self._outlined[text]}({arguments})")
+
+    def parameter(self, name: str, dtype: np.dtype) -> Operand:
+        """A parameter of the function that is being written."""
+        return self._values.setdefault(name, Operand(name, dtype))
+
     def _new(self, text: str, dtype: np.dtype, width: int, level: int, version: int = 0) -> Operand:
         scope = self._scopes[level]
         value = scope.known.get((text, version))
         if value is None:
             value = Operand(f"%v{next(self._numbers)}", dtype, width, level)
-            scope.known[text, version] = value
+            scope.known[text, version] = self._values[value.name] = value
             scope.lines.append(f"{value.name} = {text}")
         # LLVM's integers have no sign, so one instruction can serve a signed and an unsigned value.
         return value if value.dtype == dtype else value._replace(dtype=dtype)
@@ -168,19 +207,42 @@ class Assembler:
             parts = [self._shuffle(x, y, range(2 * x.width)) for x, y in pairs]
         return parts[0]
 
-    def transpose(self, rows: list[Operand]) -> list[Operand]:
-        """The columns of a matrix whose sides are powers of two, and that is no wider than tall."""
-        height, columns = len(rows), rows[0].width
-        while len(rows) > columns:
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [self._shuffle(x, y, range(2 * x.width)) for x, y in pairs]
+    def deal(self, x: Operand, y: Operand, size: int = 1) -> tuple[Operand, Operand]:
+        """Of the pieces of `size` elements in `x` and then `y`, the even ones and the odd ones."""
+        even = [k for k in range(2 * x.width) if not k // size % 2]
+        return self._shuffle(x, y, even), self._shuffle(x, y, [k + size for k in even])
+
+    def transpose(self, rows: list[Operand], size: int = 1) -> list[Operand]:
+        """The columns of a matrix whose sides are powers of two, and that is no wider than tall.
+
+        Each of its entries is a piece of `size` elements.
+        """
+        columns = rows[0].width // size
+        tall = len(rows) // columns
+        rows = [
+            self.join(rows[k : k + tall]) if tall > 1 else rows[k]
+            for k in range(0, len(rows), tall)
+        ]
         for _ in range(columns.bit_length() - 1):
-            rows = [
-                self._shuffle(x, y, range(parity, 2 * height, 2))
-                for parity in (0, 1)
-                for x, y in zip(rows[::2], rows[1::2], strict=True)
-            ]
+            dealt = [self.deal(x, y, size) for x, y in zip(rows[::2], rows[1::2], strict=True)]
+            rows = [pair[parity] for parity in (0, 1) for pair in dealt]
         return rows
+
+    def fold(self, op: str, rows: list[Operand], size: int) -> Operand:
+        """Combines the pieces of `size` elements within each row, and joins the results."""
+        for _ in range((rows[0].width // size).bit_length() - 1):
+            if len(rows) > 1:
+                pairs = zip(rows[::2], rows[1::2], strict=True)
+                rows = [self.apply(op, *self.deal(x, y, size)) for x, y in pairs]
+            else:
+                even = [k for k in range(rows[0].width) if not k // size % 2]
+                halves = (self.pick(rows[0], [k + shift for k in even]) for shift in (0, size))
+                rows = [self.apply(op, *halves)]
+        return rows[0] if len(rows) == 1 else self.join(rows)
+
+    def repeat(self, x: Operand, count: int) -> Operand:
+        """A vector with each element of `x` repeated."""
+        return self.pick(x, [k // count for k in range(x.width * count)]) if count > 1 else x
 
     def _match(self, args: Sequence[Operand]) -> tuple[list[Operand], int, int]:
         width = max(x.width for x in args)
@@ -247,11 +309,16 @@ class Assembler:
         """Memory on the stack. The same size and slot give the same memory."""
         return self._new(f"alloca i8, i64 {size}, align 64", POINTER, 1, 0, slot)
 
-    def advance(self, pointer: Operand, offset: Operand) -> Operand:
+    def advance(self, pointer: Operand, offset: Operand, *, here: bool = False) -> Operand:
+        """`pointer` plus some bytes. With `here`, the sum stays in the present loop."""
         if offset.name == "0":
             return pointer
-        width, level = max(pointer.width, offset.width), max(pointer.level, offset.level)
-        return self._new(f"getelementptr i8, {pointer}, {offset}", POINTER, width, level)
+        level = self.level if here else max(pointer.level, offset.level)
+        text = f"getelementptr i8, {pointer}, {offset}"
+        return self._new(text, POINTER, max(pointer.width, offset.width), level)
+
+    def mask(self, flags: Sequence[bool]) -> Operand:
+        return Operand(f"<{', '.join(f'i1 {int(flag)}' for flag in flags)}>", BOOL, len(flags))
 
     def _masked(self, op: str, pointers: Operand, dtype: np.dtype) -> tuple[str, str, str]:
         """The intrinsic that goes through a vector of pointers, its operand for them, its mask."""
@@ -304,6 +371,7 @@ class Assembler:
         carried = [
             Operand(f"%{name}.{k}", x.dtype, x.width, level + 1) for k, x in enumerate(first)
         ]
+        self._values |= {x.name: x for x in carried}
         again, results = body(carried)
         results = [self.splat(x, c.width) for x, c in zip(results, carried, strict=True)]
         self._scopes.pop()
@@ -322,5 +390,34 @@ class Assembler:
         if enter:
             finals = [x._replace(name=f"{x.name}.final", level=level) for x in carried]
             outer.lines += merges(finals)
+        self._values |= {x.name: x for x in finals if x.name[0] == "%"}
         outer.label = f"{name}.end"
         return finals
+
+    def when(self, condition: Operand, body: Callable[[], None]) -> None:
+        def once(_: list[Operand]) -> tuple[Operand, list[Operand]]:
+            body()
+            return constant(False, BOOL), []
+
+        self.loop([], once, enter=condition)
+
+    def count(
+        self,
+        ranges: Sequence[Range],
+        body: Callable[[list[Operand], list[Operand]], Sequence[Operand] | None],
+        carried: Sequence[Operand] = (),
+        outer: Sequence[Operand] = (),
+    ) -> Sequence[Operand]:
+        """Calls `body(counters, carried)` in nested loops over `ranges`, of which none is empty."""
+        if not ranges:
+            return body([*outer], [*carried]) or ()
+        (start, stop, step), *inner = ranges
+        if start is ZERO and stop.name.isdigit() and int(stop.name) <= step:
+            return self.count(inner, body, carried, [*outer, ZERO])
+
+        def one_pass(values: list[Operand]) -> tuple[Operand, list[Operand]]:
+            results = self.count(inner, body, values[1:], [*outer, values[0]])
+            after = self.apply("add", values[0], constant(step))
+            return self.apply("lt", after, stop), [after, *results]
+
+        return self.loop([start, *carried], one_pass)[1:]

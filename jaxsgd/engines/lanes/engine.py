@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxsgd.engines import hardware
-from jaxsgd.engines.cost import CHUNKS, Cost
+from jaxsgd.engines.cost import Cost
 from jaxsgd.engines.interface import (
     BY_RUN,
     Axes,
@@ -19,8 +19,16 @@ from jaxsgd.engines.interface import (
     even_tile,
     grid_pace,
 )
-from jaxsgd.engines.lanes import host, kernel, tuning
+from jaxsgd.engines.lanes import kernel
+from jaxsgd.engines.lanes.mode import WIDTHS, Mode
 from jaxsgd.engines.lanes.normalize import LaneProgram, Unsupported, normalize
+from jaxsgd.engines.lanes.pace import best_rows, block_seconds
+from jaxsgd.engines.lanes.target import host
+
+# A tile has as many blocks as make a segment take this long, so that Python's share is small.
+_TILE_SECONDS = 0.05
+_TILE_BYTES = 2**24
+_MOST_THREADS = 16
 
 
 class LaneEngine:
@@ -37,52 +45,62 @@ class LaneEngine:
     name = "lanes"
 
     def __init__(self, fallback: Engine) -> None:
-        self._fallback = fallback
+        self._fallback, self._target = fallback, host()
         self.workers = fallback.workers[:1] * hardware.cores()
 
-    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
-        widest = tuning.REGISTERS_WIDE * host.vector_bytes() // cost.itemsize
+    def tiles(self, cost: Cost, seeds: int, configs: int) -> list[Tile]:
+        tuning = self._target.tuning
+        widest = tuning.registers_wide * self._target.vector_bytes // cost.itemsize
         tiles = [
-            lay_out(cost, seeds, configs, lanes)._replace(rows=_best_rows(cost, lanes))
-            for lanes in kernel.WIDTHS
-            for lay_out in (self._shared_seeds, self._mixed_seeds)
+            min(
+                (self._fill(cost, seeds, configs, lanes, mixes) for mixes in (False, True)),
+                key=lambda tile: grid_pace(self, cost, tile, seeds, configs),
+            )
+            for lanes in WIDTHS
             if lanes <= widest
         ]
-        # A tie goes to the narrower block, and then to the shared seed.
-        return min(tiles, key=lambda tile: grid_pace(self, cost, tile, seeds, configs))
+        # A tie goes to the shared seed, and then to the narrower block.
+        return sorted(tiles, key=lambda tile: grid_pace(self, cost, tile, seeds, configs))
+
+    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
+        return self.tiles(cost, seeds, configs)[0]
 
     def pace(self, cost: Cost, tile: Tile) -> float:
-        seconds = _block_seconds(cost, tile.lanes, tile.rows)
+        tuning = self._target.tuning
+        seconds = block_seconds(cost, Mode(self._target, tile.lanes, tile.threads), tile.rows)
         if _mixes_seeds(tile) and cost.batch_bytes:
-            gather = tuning.GATHER_LATENCY + cost.batch_bytes / tuning.GATHER_SPEED
-            seconds = seconds * tuning.MIXED_SEEDS + tile.lanes * gather
-        return math.ceil(tile.seeds * tile.configs / tile.lanes) * (seconds + tuning.STEP_LATENCY)
+            gather = tuning.gather_latency + cost.batch_bytes / tuning.gather_speed
+            seconds = seconds * tuning.mixed_seeds + tile.lanes * gather
+        return math.ceil(tile.seeds * tile.configs / tile.lanes) * (seconds + tuning.step_latency)
 
-    def _shared_seeds(self, cost: Cost, seeds: int, configs: int, lanes: int) -> Tile:
-        most = int(self._most_blocks(cost, lanes))
-        rows, blocks = even_tile(seeds, math.ceil(configs / lanes), most, len(self.workers))
-        return Tile(rows, blocks * lanes, lanes)
-
-    def _mixed_seeds(self, cost: Cost, seeds: int, configs: int, lanes: int) -> Tile:
-        most = min(
-            self._most_blocks(cost, lanes) * lanes, tuning.TILE_BYTES / max(cost.feed_bytes, 1)
-        )
-        return Tile(
-            *even_tile(seeds, configs, max(int(most) // lanes, 1) * lanes, len(self.workers)), lanes
-        )
-
-    def _most_blocks(self, cost: Cost, lanes: int) -> float:
-        seconds = cost.steps * self.pace(cost, Tile(1, lanes, lanes))
-        return min(tuning.TILE_SECONDS / seconds, tuning.TILE_BYTES / (lanes * cost.peak_bytes))
+    def _fill(self, cost: Cost, seeds: int, configs: int, lanes: int, mixes_seeds: bool) -> Tile:
+        """A tile with blocks of `lanes` runs. Cores that get no tile help the others."""
+        mode, cores = Mode(self._target, lanes), len(self.workers)
+        rows = best_rows(cost, mode)
+        step = self.pace(cost, Tile(1, lanes, lanes, rows))
+        seconds = min(cost.steps, cost.segment_steps) * step
+        blocks = int(min(_TILE_SECONDS / seconds, _TILE_BYTES / (lanes * cost.peak_bytes)))
+        if mixes_seeds:
+            blocks = min(blocks, _TILE_BYTES // max(lanes * cost.feed_bytes, 1))
+            tile = Tile(*even_tile(seeds, configs, max(blocks, 1) * lanes, cores), lanes, rows)
+        else:
+            most_seeds = max(1, _TILE_BYTES // max(cost.feed_bytes, 1))
+            across = math.ceil(configs / lanes)
+            height, width = even_tile(seeds, across, min(blocks, most_seeds * across), cores)
+            tile = Tile(height, width * lanes, lanes, rows)
+        useful = min(int(step / self._target.tuning.thread_seconds), _MOST_THREADS)
+        return tile._replace(threads=max(1, min(cores // tile.needed(seeds, configs), useful)))
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         try:
             program = translate(stage, tile)
         except Unsupported:
             return self._fallback.compile(stage, tile, device)
-        key = self.name, id(program), tile.lanes
-        if key not in stage.compiled:
-            stage.compiled[key] = kernel.Kernel(program, tile.lanes)
+        # Only the steps repay helpers, and the rows of a segment are the same for every lane.
+        is_steps = not stage.once and any(axes.config for axes in stage.outputs)
+        mode = Mode(self._target, tile.lanes, tile.threads if is_steps else 1)
+        if (key := (self.name, id(program), mode)) not in stage.compiled:
+            stage.compiled[key] = kernel.Kernel(program, mode)
         return functools.partial(_call, stage.compiled[key], stage, _Blocks(stage, tile))
 
     def place(self, array: Any, device: jax.Device) -> Any:
@@ -91,8 +109,6 @@ class LaneEngine:
 
 def translate(stage: Stage, tile: Tile) -> LaneProgram:
     """The lane compiler's program for a stage, or `Unsupported` with the reason."""
-    if not host.supported():
-        raise Unsupported("this operating system or processor")
     varying = tuple(map(_Blocks(stage, tile).varies, stage.inputs))
     if varying not in stage.compiled:
         try:
@@ -102,35 +118,6 @@ def translate(stage: Stage, tile: Tile) -> LaneProgram:
     if isinstance(known := stage.compiled[varying], str):
         raise Unsupported(known)
     return known
-
-
-def _block_seconds(cost: Cost, lanes: int, rows: int) -> float:
-    """Guess the seconds of one step of a block, which takes `rows` at a time unless that is 0."""
-    register, work = host.vector_bytes(), cost.work
-    chunk = max(1, register // (4 * lanes))
-    size = lanes * chunk * cost.itemsize
-    products, elements = (
-        x[CHUNKS.index(chunk)] / x[0] if x[0] else 1.0 for x in work.vectors.tolist()
-    )
-    parts = cost.rows / rows if rows else 1
-    sums = (parts - 1) * tuning.PART_ELEMENTS * cost.state_bytes / cost.itemsize
-    packed = work._replace(
-        products=work.products * products, elements=(work.elements + sums) * elements
-    )
-    seconds = packed.seconds(*tuning.SPEED) * size / tuning.SPEED_BYTES
-    seconds *= 1 + tuning.NARROW * (chunk - 1)
-    if lanes * cost.itemsize > register and lanes * cost.live_bytes > tuning.L1_BYTES:
-        return seconds * tuning.SPILLED
-    # Of the state, only the parameters are read in every part.
-    working_set = lanes * (cost.state_bytes / 3 + (cost.live_bytes - cost.state_bytes) / parts)
-    doublings = math.log2(max(1, working_set / hardware.cache_bytes()))
-    return seconds * min(1 + tuning.DOUBLING * doublings, tuning.MOST_SPILLED)
-
-
-def _best_rows(cost: Cost, lanes: int) -> int:
-    fewest = 1 if cost.work.convolves else tuning.FEWEST_ROWS
-    sizes = [0, *(x for x in range(fewest, min(cost.rows, tuning.MOST_ROWS)) if not cost.rows % x)]
-    return min(sizes, key=lambda rows: _block_seconds(cost, lanes, rows))
 
 
 def _mixes_seeds(tile: Tile) -> bool:

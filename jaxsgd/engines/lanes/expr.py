@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -161,6 +161,35 @@ def substitute(expr: Expr, index: Sequence[Expr]) -> Expr:
         return done[e]
 
     return visit(expr)
+
+
+def replace(expr: Expr, loads: Mapping[Expr, Expr]) -> Expr:
+    """Replaces some of the loads whose values `expr` computes with. Indices stay as they are."""
+    done = dict(loads)
+
+    def visit(e: Expr) -> Expr:
+        if e not in done:
+            if e.op == "load" or not e.loads:
+                return e
+            args = tuple(map(visit, e.args))
+            done[e] = call(e.param, *args) if e.op == "call" else _build(e.op, e.dtype, args)
+        return done[e]
+
+    return visit(expr)
+
+
+def operations(expr: Expr) -> list[Expr]:
+    """All that `expr` computes with, once each and after its arguments. Indices are left out."""
+    found: dict[Expr, None] = {}
+
+    def visit(e: Expr) -> None:
+        if e not in found:
+            for arg in () if e.op == "load" else e.args:
+                visit(arg)
+            found[e] = None
+
+    visit(expr)
+    return list(found)
 
 
 def linear(index: Expr, scale: int = 1) -> tuple[list[tuple[Expr, int]], int]:

@@ -23,10 +23,16 @@ class Nest:
 
     Attributes:
         order: the axes, from the outermost loop to the innermost.
-        tiled: the members that are computed a tile at a time: reductions, or gathers of rows.
+        tiled: the members that are computed a tile at a time: reductions, gathers of rows, and
+            copies that transpose.
         tile: along each axis, how many points they compute together in registers.
+        group: along each axis, how many points of a tile are finished in lockstep.
         chunk: how many points of the last axis make one vector, if the lanes do not fill it.
         in_place: whether a stored member is written over an operand.
+        packed: the bodies of the members that read a packed copy in place of an operand.
+        folded: for each reduction whose vectors run along an axis that it reduces, that axis
+            and its chunk.
+        split: the axis along which threads share the nest, and the points that each takes of it.
     """
 
     shape: Shape
@@ -35,12 +41,24 @@ class Nest:
     order: tuple[int, ...] = ()
     tiled: list[Map | Reduce] = field(default_factory=list)
     tile: Shape = ()
+    group: Shape = ()
     chunk: int = 1
     in_place: bool = False
+    packed: dict[Map | Reduce, Expr] = field(default_factory=dict)
+    folded: dict[Reduce, tuple[int, int]] = field(default_factory=dict)
+    split: tuple[int, int] | None = None
+
+    def body(self, node: Map | Reduce) -> Expr:
+        return self.packed.get(node, node.body)
+
+    @property
+    def grid(self) -> Shape:
+        """The shape, with the last axis counted in chunks."""
+        return (*self.shape[:-1], -(-self.shape[-1] // self.chunk)) if self.shape else ()
 
     @classmethod
-    def of(cls, node: Map | Reduce) -> Nest:
-        return cls(node.shape, {node: tuple(range(len(node.shape)))})
+    def of(cls, node: Map | Reduce, stored: Sequence[Map | Reduce] = ()) -> Nest:
+        return cls(node.shape, {node: tuple(range(len(node.shape)))}, list(stored))
 
 
 @dataclass(eq=False)
@@ -59,7 +77,8 @@ Statement = Nest | Scatter | Loop
 def reads(statement: Statement) -> list[Node]:
     if isinstance(statement, Nest):
         members = statement.members
-        return [node for member in members for node in member.operands if node not in members]
+        operands = (load.param for member in members for load in statement.body(member).loads)
+        return [node for node in operands if node not in members]
     return statement.reads if isinstance(statement, Loop) else statement.operands
 
 
@@ -259,9 +278,7 @@ class Fusion:
         body = ex.load(carry.next, ex.axes(carry.shape))
         copy = Map(carry.shape, carry.dtype, carry.varying, carry.block, body)
         self.shares[copy] = carry
-        nest = Nest.of(copy)
-        nest.stored.append(copy)
-        return nest
+        return Nest.of(copy, stored=[copy])
 
 
 def _is_private(node: Node) -> bool:

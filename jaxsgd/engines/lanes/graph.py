@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxsgd.engines.lanes import expr as ex
-from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.expr import Expr
 
 Shape = tuple[int, ...]
@@ -24,6 +23,8 @@ Index = Sequence[Expr]
 _VIEW_DEPTH = 32
 # and a single primitive that goes deeper than this is refused.
 _MAX_DEPTH = 250
+# A reduction of at least this many terms to a single number is split into independent chains.
+_LONG_REDUCTION, _CHAINS = 32, 4
 
 
 class Unsupported(Exception):
@@ -277,13 +278,13 @@ class Builder:
             return Array(shape, ex.identity(op, body.dtype))
         if math.prod(extent) == 1:
             return self.map(shape, lambda _: body)
-        if math.prod(shape) == 1 and math.prod(extent) >= tuning.LONG_REDUCTION:
+        if math.prod(shape) == 1 and math.prod(extent) >= _LONG_REDUCTION:
             return Array(shape, self._chains(op, extent, lambda r: term(ex.axes(shape), r)))
         return self._define(shape, extent, body, op)
 
     def _chains(self, op: str, extent: Shape, term: Callable[[Index], Expr]) -> Expr:
         """Reduces to one number through partial results that do not wait for each other."""
-        k, n = extent.index(max(extent)), tuning.CHAINS
+        k, n = extent.index(max(extent)), _CHAINS
         steps, left = divmod(extent[k], n)
 
         def part(size: int, place: Callable[[Expr], Expr]) -> tuple[Shape, Expr]:
@@ -293,7 +294,7 @@ class Builder:
 
         total = ex.identity(op, term(ex.axes(extent)).dtype)
         if steps:
-            chains = self._define((n,), *part(steps, lambda r: r * n + ex.axis(0, n)), op)
+            chains = self._define((n,), *part(steps, lambda r: ex.axis(0, n) * steps + r), op)
             total = self._define((), (n,), chains.element, op).element
         if left:
             rest = self._define((1,), *part(left, lambda r: r + steps * n), op)

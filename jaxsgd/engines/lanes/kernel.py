@@ -1,21 +1,21 @@
 """Stage four: a compiled program, called on NumPy arrays."""
 
 import ctypes
+import functools
 import threading
 
 import numpy as np
 
-from jaxsgd.engines.lanes import host, tuning
 from jaxsgd.engines.lanes.emit import emit
 from jaxsgd.engines.lanes.graph import Input, LaneProgram, Port
+from jaxsgd.engines.lanes.mode import WIDTHS, Mode
 from jaxsgd.engines.lanes.rules.halves import dtype_of
-from jaxsgd.engines.lanes.schedule import Target, schedule
-
-WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+from jaxsgd.engines.lanes.schedule import schedule
+from jaxsgd.engines.lanes.team import Team
 
 
 class Kernel:
-    """Machine code that runs `program` for `width` runs at a time, one in each lane.
+    """Machine code that runs `program` for the mode's `width` runs at a time.
 
     A varying input has shape `(blocks, width, *shape)` and a uniform one `(blocks, *shape)`. A
     leading 1 shares an input between all blocks. Each output has shape `(blocks, width, *shape)`.
@@ -24,18 +24,18 @@ class Kernel:
     Other inputs are copied. Any number of threads may call one kernel at once.
 
     Attributes:
-        source: the LLVM IR. `host.assembly` turns it into machine code to read.
+        source: the LLVM IR. `Target.assembly` turns it into machine code to read.
         scratch_bytes: the working memory that each calling thread holds.
     """
 
-    def __init__(self, program: LaneProgram, width: int) -> None:
-        if width not in WIDTHS:
-            raise ValueError(f"width is {width}. It needs to be one of {WIDTHS}.")
-        plan = schedule(program, Target(width, host.vector_bytes(), host.vector_registers()))
-        self.program, self.width = program, width
+    def __init__(self, program: LaneProgram, mode: Mode) -> None:
+        if mode.width not in WIDTHS:
+            raise ValueError(f"width is {mode.width}. It needs to be one of {WIDTHS}.")
+        plan = schedule(program, mode)
+        self.program, self.width, self._threads = program, mode.width, mode.threads
         self.source, self.scratch_bytes = emit(plan), plan.scratch_bytes
-        self._run = host.load(self.source)
-        self._threads = threading.local()
+        self._run = mode.target.load(self.source)
+        self._local = threading.local()
 
         # The table of arguments has an address and a stride for each. Constants fill theirs now.
         self._slots = {node: 2 * k for k, node in enumerate(plan.arguments)}
@@ -67,7 +67,7 @@ class Kernel:
                 table[slot] = array.ctypes.data
                 table[slot + 1] = array.strides[0] if len(array) > 1 else 0
         if blocks:
-            self._run(self._scratch(), table, blocks)
+            self._launch(table, blocks)
         return list(map(self._present, self.program.outputs, outputs))
 
     def _prepare(self, k: int, array: np.ndarray) -> np.ndarray:
@@ -95,10 +95,8 @@ class Kernel:
         array = array.transpose(0, -1, *range(1, array.ndim - 1))
         return array if port.node.varying else np.broadcast_to(array, shape)
 
-    def _scratch(self) -> int:
-        """The address of this thread's working memory, which is kept so its pages stay mapped."""
-        mine = self._threads
-        if not hasattr(mine, "address"):
-            mine.memory = np.empty(self.scratch_bytes + tuning.ALIGNMENT, np.uint8)
-            mine.address = mine.memory.ctypes.data + -mine.memory.ctypes.data % tuning.ALIGNMENT
-        return mine.address
+    def _launch(self, table: object, blocks: int) -> None:
+        if not hasattr(self._local, "team"):
+            self._local.team = Team(self._threads, self.scratch_bytes)
+        team = self._local.team
+        team.run(functools.partial(self._run, team.scratch, table, blocks))

@@ -84,6 +84,8 @@ def _size(statement: Statement) -> int:
         return _LOOP_SIZE + len(statement.carries) + sum(map(_size, statement.body))
     if not isinstance(statement, Nest):
         return 1 + _LOOP_SIZE * len(statement.extent)
+    if statement.split:  # Other threads call it, so it must be a function of its own.
+        return _PART_SIZE + 1
     loops = len(statement.shape) + sum(size > 1 for size in statement.tile)
     loops += sum(len(node.extent) for node in statement.members if isinstance(node, Reduce))
     tiled = len(statement.tiled) * math.prod(statement.tile)

@@ -1,11 +1,49 @@
 """Runs a function on lanes and on XLA, and compares the two."""
 
+import dataclasses
+import os
+import zlib
+
 import jax
 import numpy as np
 
 from jaxsgd.engines.lanes.kernel import Kernel
+from jaxsgd.engines.lanes.mode import Mode
 from jaxsgd.engines.lanes.normalize import normalize
+from jaxsgd.engines.lanes.printer import show
+from jaxsgd.engines.lanes.target import Target, host
 from jaxsgd.engines.lanes.verifier import verify
+
+# This tuning takes every transformation that the compiler has, even on the smallest program.
+EAGER = host().tuning._replace(
+    hot_depth=0, long_chain=0, outlined_terms=1, piece_cycles=50, piece_of_work=1e-3
+)
+_OLDER = [Target.of("x86_64", "haswell", "+avx2"), Target.of("x86_64", "x86-64")]
+TARGETS = [host()] + [
+    x for x in _OLDER if x.machine == host().machine and x.vector_bytes < host().vector_bytes
+]
+
+
+def _modes(target):
+    """One run, a few, a vector of them and two vectors: as tuned, and eager on three threads."""
+    room, eager = target.vector_bytes // 4, dataclasses.replace(target, tuning=EAGER)
+    for width in sorted({1, 2, room // 2, room, 2 * room}):
+        yield from (Mode(target, width), Mode(eager, width, 3))
+
+
+MODES = [mode for target in TARGETS for mode in _modes(target)]
+
+
+def modes_for(widths, program):
+    """This machine at the first width, and then modes that the program's text picks.
+
+    Over the suite every mode gets many programs. With EVERY_MODE=1, each program gets every mode.
+    """
+    if os.environ.get("EVERY_MODE"):
+        return [*(Mode(host(), width) for width in widths), *MODES]
+    rng = np.random.default_rng(zlib.crc32(show(program).encode()))
+    others = rng.choice(len(MODES), max(1, len(widths) - 1), replace=False)
+    return [Mode(host(), widths[0]), *(MODES[k] for k in others)]
 
 
 def trace(function, args, varying):
@@ -30,13 +68,17 @@ def program_of(function, args, varying):
 
 def on_lanes(function, args, varying, width=16):
     """The flattened results, each with a leading axis of runs."""
-    runs = count_runs(args, varying, width)
-    kernel = Kernel(program_of(function, args, varying), width)
+    return in_mode(program_of(function, args, varying), args, varying, Mode(host(), width))
+
+
+def in_mode(program, args, varying, mode):
+    """The runs are repeated as far as needed to fill the last block."""
+    runs = count_runs(args, varying, mode.width)
+    places = np.arange(runs + -runs % mode.width).reshape(-1, mode.width) % runs
     blocks = [
-        x.reshape(runs // width, width, *x.shape[1:]) if flag else np.asarray(x)[None]
-        for x, flag in zip(args, varying, strict=True)
+        np.asarray(x)[places if flag else None] for x, flag in zip(args, varying, strict=True)
     ]
-    return [y.reshape(runs, *y.shape[2:]) for y in kernel(*blocks)]
+    return [y.reshape(places.size, *y.shape[2:])[:runs] for y in Kernel(program, mode)(*blocks)]
 
 
 def on_xla(function, args, varying):
@@ -56,11 +98,13 @@ def draw_varying(rng, args):
 
 def check(function, args, varying, *, widths=(1, 4, 16), rtol=0.0, atol=0.0):
     """Asserts that lanes and XLA agree. With no tolerance, zeros must have the same sign too."""
-    expected = on_xla(function, args, varying)
-    for width in widths:
-        results = on_lanes(function, args, varying, width)
+    expected, program = on_xla(function, args, varying), program_of(function, args, varying)
+    for mode in modes_for(widths, program):
+        results = in_mode(program, args, varying, mode)
         for (name, wanted), got in zip(expected, results, strict=True):
-            label = f"result {name} at width {width}"
+            label = (
+                f"result {name} on {mode.target.cpu}, width {mode.width}, {mode.threads} threads"
+            )
             assert (got.dtype, got.shape[1:]) == (wanted.dtype, wanted.shape[1:]), label
             wanted = np.broadcast_to(wanted, got.shape)
             if got.dtype.name in ("bfloat16", "float16"):

@@ -7,7 +7,9 @@ import pytest
 from jax import lax
 
 from jaxsgd.engines.lanes.kernel import Kernel
+from jaxsgd.engines.lanes.mode import Mode
 from jaxsgd.engines.lanes.normalize import normalize
+from jaxsgd.engines.lanes.target import host
 
 from .harness import check, draw_varying, on_lanes
 
@@ -113,7 +115,7 @@ def test_gradients(dtype, seed):
 def test_a_data_set_is_neither_converted_whole_nor_taken_as_words(dtype):
     data, rows = np.ones((10_000, 4), dtype), np.zeros((1, 4, 2), np.int32)
     program = normalize(jax.make_jaxpr(lambda x, i: x[i])(data, rows[0, 0]), [False, True])
-    kernel = Kernel(program, 4)
+    kernel = Kernel(program, Mode(host(), 4))
     assert kernel.scratch_bytes < data.nbytes / 16
     with pytest.raises(ValueError, match=f"needs to be {np.dtype(dtype)}"):
         kernel(data[None].view(np.int16), rows)

@@ -1,6 +1,5 @@
 """The compiler's edges: what it refuses, how it is called, and the shape of what it plans."""
 
-import platform
 import subprocess
 import sys
 import tracemalloc
@@ -13,20 +12,21 @@ import optax
 import pytest
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from llvmlite.binding import FeatureMap
 
-from jaxsgd.engines.lanes import host
 from jaxsgd.engines.lanes.emit import emit
 from jaxsgd.engines.lanes.fusion import Fusion, Loop, Nest
 from jaxsgd.engines.lanes.graph import Reduce, Scatter
 from jaxsgd.engines.lanes.kernel import Kernel
+from jaxsgd.engines.lanes.mode import Mode
 from jaxsgd.engines.lanes.normalize import Unsupported, normalize
-from jaxsgd.engines.lanes.schedule import Target, schedule
+from jaxsgd.engines.lanes.schedule import schedule
+from jaxsgd.engines.lanes.target import Target, host
 
-from . import programs
 from .harness import check, on_lanes
 
-AVX512, AVX2, NEON = Target(16, 64, 32), Target(8, 32, 16), Target(8, 16, 32)
+AVX512 = Mode(Target.of("x86_64", "znver4", "+avx512f"), 16)
+AVX2 = Mode(Target.of("x86_64", "haswell", "+avx2"), 8)
+NEON = Mode(Target.of("aarch64", "neoverse-n1"), 8)
 
 
 def program_of(function, *args, varying):
@@ -91,7 +91,9 @@ def test_normalizing_does_not_load_llvm():
 @pytest.fixture(scope="module")
 def product():
     args = np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)
-    return Kernel(program_of(lambda a, b: (a @ b, b.sum()), *args, varying=[True, False]), 4)
+    return Kernel(
+        program_of(lambda a, b: (a @ b, b.sum()), *args, varying=[True, False]), Mode(host(), 4)
+    )
 
 
 def test_views_and_shared_blocks(product):
@@ -118,14 +120,16 @@ def test_bad_arguments_are_refused(product):
     with pytest.raises(ValueError, match="disagree on the number of blocks"):
         product(a, np.ones((3, 3, 3), np.float32))
     with pytest.raises(ValueError, match="width is 12"):
-        Kernel(product.program, 12)
+        Kernel(product.program, Mode(host(), 12))
     with pytest.raises(ValueError, match="2 flags for 1 inputs"):
         program_of(jnp.exp, 1.0, varying=[True, True])
 
 
 def test_a_data_set_is_read_in_place():
     data, rows = np.arange(2**20, dtype=np.float32), np.arange(8, dtype=np.int32).reshape(2, 4)
-    kernel = Kernel(program_of(lambda x, i: x[i], data, rows[0, 0], varying=[False, True]), 4)
+    kernel = Kernel(
+        program_of(lambda x, i: x[i], data, rows[0, 0], varying=[False, True]), Mode(host(), 4)
+    )
     tracemalloc.start()
     (got,) = kernel(np.broadcast_to(data, (2, 2**20)), rows)
     peak = tracemalloc.get_traced_memory()[1]
@@ -140,7 +144,9 @@ def test_threads_compile_and_call_at_once():
 
     jaxpr = jax.make_jaxpr(count)(np.zeros(8, np.float32))
     with ThreadPoolExecutor(4) as pool:
-        kernels = list(pool.map(lambda _: Kernel(normalize(jaxpr, [True]), 4), range(4)))
+        kernels = list(
+            pool.map(lambda _: Kernel(normalize(jaxpr, [True]), Mode(host(), 4)), range(4))
+        )
         starts = [np.full((2, 4, 8), k, np.float32) for k in range(32)]
         results = pool.map(lambda k: kernels[k // 8](starts[k])[0], range(32))
         np.testing.assert_array_equal(list(results), np.array(starts) + 20_000)
@@ -148,10 +154,10 @@ def test_threads_compile_and_call_at_once():
 
 def test_subnormals_are_flushed_only_inside_the_kernel():
     tiny = np.full((1, 4), np.finfo(np.float32).tiny)
-    kernel = Kernel(program_of(lambda x: x * 0.3, tiny[0, 0], varying=[True]), 4)
+    kernel = Kernel(program_of(lambda x: x * 0.3, tiny[0, 0], varying=[True]), Mode(host(), 4))
     assert not kernel(tiny)[0].any()
     assert (tiny * 0.3).view(np.int32).all()
-    assert "mul" in host.assembly(kernel.source)
+    assert "mul" in host().assembly(kernel.source)
 
 
 @pytest.mark.parametrize("size", [1, 3, 4, 7, 16, 30, 70])
@@ -166,18 +172,7 @@ def test_rows_that_differ_between_lanes(size):
     check(batches, [data, data > 50, rows], [False, False, True], widths=(4, 16, 64))
 
 
-@pytest.mark.parametrize(("cpu", "size"), [("haswell", 32), ("x86-64", 16)])
-def test_older_processors(cpu, size, monkeypatch):
-    if platform.machine() != "x86_64" or host.vector_bytes() < size:
-        pytest.skip(f"this processor cannot run code for {cpu}")
-    features = FeatureMap(avx2=size == 32)
-    monkeypatch.setattr(host, "_processor", lambda: (cpu, features))
-    assert (host.vector_bytes(), host.vector_registers()) == (size, 16)
-    programs.check_model(size, 8)
-    programs.check_tangle(size, 8)
-
-
-def training_plan(target):
+def training_plan(mode):
     def loss(params, x):
         return jnp.mean((jnp.tanh(x @ params[0]) @ params[1]) ** 2)
 
@@ -193,7 +188,7 @@ def training_plan(target):
         return lax.fori_loop(0, steps, step, (params, adam.init(params), jnp.zeros(99)))
 
     args = [np.ones(shape, np.float32) for shape in [(23, 64), (64, 7), (5, 16, 23)]]
-    plan = schedule(program_of(train, *args, 3, varying=[True, True, False, False]), target)
+    plan = schedule(program_of(train, *args, 3, varying=[True, True, False, False]), mode)
     (loop,) = (s for s in plan.statements if isinstance(s, Loop))
     return plan, loop
 
@@ -214,12 +209,12 @@ def test_records_are_written_in_place_under_a_condition():
     assert [type(s) for s in loop.body + inner if getattr(s, "shape", ()) == (99,)] == [Scatter]
 
 
-@pytest.mark.parametrize("target", [AVX512, AVX2, NEON, Target(64, 64, 32)])
-def test_tiles_fit_the_registers_and_rows_miss_each_other_in_the_cache(target):
-    plan, loop = training_plan(target)
-    each = target.width * 4 // target.vector_bytes
+@pytest.mark.parametrize("mode", [AVX512, AVX2, NEON, AVX512._replace(width=64)])
+def test_tiles_fit_the_registers_and_rows_miss_each_other_in_the_cache(mode):
+    plan, loop = training_plan(mode)
+    each = mode.width * 4 // mode.target.vector_bytes
     largest = max(np.prod(s.tile) for s in loop.body if isinstance(s, Nest))
-    assert target.registers / 2 <= largest * each < target.registers
+    assert mode.target.registers / 2 <= largest * each < mode.target.registers
     scratch = [buffer for buffer in plan.buffers.values() if buffer.argument is None]
     assert all(stride % 1024 for buffer in scratch for stride in buffer.strides)
 

@@ -7,7 +7,9 @@ from jax import lax
 
 from jaxsgd.engines.lanes import partition
 from jaxsgd.engines.lanes.emit import emit
-from jaxsgd.engines.lanes.schedule import Target, schedule
+from jaxsgd.engines.lanes.mode import Mode
+from jaxsgd.engines.lanes.schedule import schedule
+from jaxsgd.engines.lanes.target import host
 
 from . import programs
 from .harness import check, program_of
@@ -47,12 +49,12 @@ def functions(layer, layers):
 
     x = np.ones((4, 4), np.float32)
     program = program_of(lambda x: lax.fori_loop(0, 9, step, x), [x[None]], [True])
-    source = emit(schedule(program, Target(16, 64, 32)))
+    source = emit(schedule(program, Mode(host(), 16)))
     return [text.count("\n") for text in source.split("define ")[1:]]
 
 
 def test_a_short_step_makes_no_calls():
-    assert len(functions(lambda x: jnp.tanh(x @ x), 10)) == 1
+    assert len(functions(lambda x: jnp.tanh(x @ x), 10)) == 2  # The other loops over the blocks.
 
 
 @pytest.mark.parametrize(("layer", "layers"), [(lambda x: x @ x, 50), (lambda x: x * x + 1, 600)])

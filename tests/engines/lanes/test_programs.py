@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxsgd.engines.lanes.kernel import WIDTHS
+from jaxsgd.engines.lanes.mode import WIDTHS
 
 from . import programs
 

@@ -13,8 +13,8 @@ from jax.extend.core import jaxpr_as_fun
 import jaxsgd as sg
 from jaxsgd.core import convolutions
 from jaxsgd.core.jaxprs import contains
-from jaxsgd.engines.lanes import tuning
 from jaxsgd.engines.lanes.normalize import Unsupported, normalize
+from jaxsgd.engines.lanes.rules import reductions
 
 from .harness import check, draw_varying
 
@@ -92,8 +92,8 @@ MAKERS = [random_convolution, random_pooling]
 @pytest.mark.parametrize("seed", range(12))
 def test_lanes_agree_with_jax(make, seed, monkeypatch):
     if seed % 2:
-        monkeypatch.setattr(tuning, "BLOCK_ELEMENTS", 1)
-        monkeypatch.setattr(tuning, "BLOCK_TERMS", 1)
+        monkeypatch.setattr(reductions, "_BLOCK_ELEMENTS", 1)
+        monkeypatch.setattr(reductions, "_BLOCK_TERMS", 1)
     check_lanes(make, seed, *[(1, 16), (2, 8), (4,)][seed % 3])
 
 

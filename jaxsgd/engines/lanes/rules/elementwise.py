@@ -11,7 +11,7 @@ from jax import lax
 from jaxsgd.engines.lanes import elementary
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import BOOL, Expr, select
-from jaxsgd.engines.lanes.graph import Array, Builder, full
+from jaxsgd.engines.lanes.graph import Array, Builder, Map, full
 from jaxsgd.engines.lanes.rules.table import Out, require, rule
 
 
@@ -77,7 +77,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     },
     **{
         name: getattr(elementary, name)
-        for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sin", "cos")
+        for name in ("exp2", "expm1", "log", "log2", "log1p", "tanh", "sin", "cos")
     },
     **{name: functools.partial(ex.call, name) for name in _LIBM},
     "add_any": operator.add,
@@ -136,6 +136,42 @@ def _logistic(g: Builder, out: Out, x: Array) -> Array:
     small = g.elementwise(lambda a: elementary.exp(-a), g.elementwise(abs, x))
     large = g.elementwise(lambda e: 1 / (1 + e), small)
     return g.elementwise(lambda a, e, r: select(a < 0, e * r, r), x, small, large)
+
+
+@rule("exp")
+def _exp(g: Builder, out: Out, x: Array) -> Array:
+    # JAX gives the slope of softplus as exp(z - softplus(z)), which has to wait for a logarithm.
+    # The same number is logistic(z). Binary cross-entropy spends most of its time here.
+    if (difference := _opened(x.element)).op == "sub":
+        z, total = map(_finite_operand, difference.args)
+        if z is not None and total is not None and _expanded(total, z) is _softplus(z):
+            return _logistic(g, out, Array(x.shape, z))
+    return g.elementwise(elementary.exp, x)
+
+
+def _softplus(z: Expr) -> Expr:
+    smooth = elementary.log1p(elementary.exp(-abs(z)))
+    return select(z.ne(z), z, ex.apply("max", z, 0) + smooth)
+
+
+def _opened(e: Expr) -> Expr:
+    """What a load of a map computes."""
+    is_map = e.op == "load" and isinstance(e.param, Map)
+    return ex.substitute(e.param.body, e.args) if is_map else e
+
+
+def _finite_operand(e: Expr) -> Expr | None:
+    """`x`, if `e` is `where(x == inf, 0, x)`."""
+    if (e := _opened(e)).op == "select" and e.args[1].equals(0):
+        return e.args[2] if _opened(e.args[0]) is e.args[2].eq(np.inf) else None
+    return None
+
+
+def _expanded(e: Expr, z: Expr) -> Expr:
+    """`e` in terms of `z`, if as few maps lie between them as in softplus."""
+    for _ in range(5):
+        e = ex.replace(e, {load: _opened(load) for load in e.loads if load not in z.loads})
+    return e
 
 
 @rule("integer_pow")

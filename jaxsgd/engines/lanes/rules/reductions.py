@@ -1,6 +1,7 @@
 """Rules for sums, extremes, running totals and matrix products."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 from jax import lax
 
 from jaxsgd.engines.lanes import expr as ex
-from jaxsgd.engines.lanes.expr import BOOL, Expr, select
-from jaxsgd.engines.lanes.graph import Array, Builder, Index, Map
+from jaxsgd.engines.lanes.expr import BOOL, INDEX, Expr, select
+from jaxsgd.engines.lanes.graph import Array, Builder, Index, Map, Shape, full
 from jaxsgd.engines.lanes.rules.layout import (
     interleave,
     replace,
     without,
 )
 from jaxsgd.engines.lanes.rules.table import Dims, Out, require, rule
+
+# A long sum of products is taken in blocks of about this many elements of its operands, unless
+# that leaves fewer terms than these in a block.
+_BLOCK_ELEMENTS, _BLOCK_TERMS = 2**12, 32
 
 
 def _reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
@@ -86,6 +91,32 @@ def factors(g: Builder, out: Out, x: Array, y: Array, precision: Any) -> tuple[A
     widens = all(np.can_cast(a.dtype, out.dtype) for a in (x, y))
     require(widens and out.dtype != BOOL, f"{x.dtype} and {y.dtype} to {out.dtype}")
     return _factor(g, x, out.dtype), _factor(g, y, out.dtype)
+
+
+def sum_in_blocks(g: Builder, shape: Shape, extent: Shape, term: Any, each: int) -> Array:
+    """A sum of products, taken a block of `extent[0]` at a time if its operands are large.
+
+    A kernel's gradient has few elements, and each sums over the whole batch. The operands of one
+    block, which has `each` elements for each step along that axis, stay in the cache for them all.
+    """
+    most = max(1, _BLOCK_ELEMENTS // each)
+    size = max(n for n in range(1, min(most, extent[0]) + 1) if not extent[0] % n)
+    if size == extent[0] or math.prod(extent[1:]) * size < _BLOCK_TERMS:
+        return g.reduce("add", shape, extent, term)
+    last = extent[0] - size
+
+    def step(state: list[Array]) -> list[Array]:
+        _, done, total = state
+        first = g.elementwise(lambda n: ex.clip(n, 0, last), done).element
+        block = (size, *extent[1:])
+        part = g.reduce("add", shape, block, lambda i, r: term(i, (first + r[0], *r[1:])))
+        done = g.elementwise(lambda n: n + size, done)
+        total = g.elementwise(lambda a, b: a + b, total, part)
+        return [g.elementwise(lambda n: n <= last, done), done, total]
+
+    sample = term(ex.axes(shape), ex.axes(extent, len(shape)))
+    state = [full((), True, BOOL), full((), 0, INDEX), full(shape, 0, sample.dtype)]
+    return g.loop(state, (False, False, Array((), sample).varying), step)[2]
 
 
 @rule("dot_general", ignore=["preferred_element_type"])

@@ -9,11 +9,10 @@ from jax import lax
 
 from jaxsgd.core.windows import Phase, Slide, phases
 from jaxsgd.engines.lanes import expr as ex
-from jaxsgd.engines.lanes import tuning
-from jaxsgd.engines.lanes.expr import BOOL, INDEX, Expr, select
-from jaxsgd.engines.lanes.graph import Array, Builder, Index, Shape, full
+from jaxsgd.engines.lanes.expr import BOOL, Expr, select
+from jaxsgd.engines.lanes.graph import Array, Builder, Index, Shape
 from jaxsgd.engines.lanes.rules.layout import flatten, interleave, paste, without
-from jaxsgd.engines.lanes.rules.reductions import factors
+from jaxsgd.engines.lanes.rules.reductions import factors, sum_in_blocks
 from jaxsgd.engines.lanes.rules.table import Dims, Out, require, rule
 
 Padding = Sequence[Dims]
@@ -77,32 +76,6 @@ def _assemble(
     return result
 
 
-def _sum_in_blocks(g: Builder, shape: Shape, extent: Shape, term: Any, each: int) -> Array:
-    """A sum of products, taken a block of `extent[0]` at a time if its operands are large.
-
-    A kernel's gradient has few elements, and each sums over the whole batch. The operands of one
-    block, which has `each` elements for each step along that axis, stay in the cache for them all.
-    """
-    most = max(1, tuning.BLOCK_ELEMENTS // each)
-    size = max(n for n in range(1, min(most, extent[0]) + 1) if not extent[0] % n)
-    if size == extent[0] or math.prod(extent[1:]) * size < tuning.BLOCK_TERMS:
-        return g.reduce("add", shape, extent, term)
-    last = extent[0] - size
-
-    def step(state: list[Array]) -> list[Array]:
-        _, done, total = state
-        first = g.elementwise(lambda n: ex.clip(n, 0, last), done).element
-        block = (size, *extent[1:])
-        part = g.reduce("add", shape, block, lambda i, r: term(i, (first + r[0], *r[1:])))
-        done = g.elementwise(lambda n: n + size, done)
-        total = g.elementwise(lambda a, b: a + b, total, part)
-        return [g.elementwise(lambda n: n <= last, done), done, total]
-
-    sample = term(ex.axes(shape), ex.axes(extent, len(shape)))
-    state = [full((), True, BOOL), full((), 0, INDEX), full(shape, 0, sample.dtype)]
-    return g.loop(state, (False, False, Array((), sample).varying), step)[2]
-
-
 @rule("conv_general_dilated", ignore=["preferred_element_type"])
 def _convolution(
     g: Builder,
@@ -155,7 +128,7 @@ def _convolution(
             each = groups * (
                 rows * math.prod(s.reach for s in slides) + width * math.prod(own_taps)
             )
-            total = _sum_in_blocks(g, shape, (depth, *own_taps), term, each)
+            total = sum_in_blocks(g, shape, (depth, *own_taps), term, each)
         else:
             total = g.reduce("add", shape, (*own_taps, depth), term)
 

@@ -1,0 +1,38 @@
+"""How one kernel uses its target: the runs in a vector, and the threads on a block."""
+
+from typing import NamedTuple
+
+from jaxsgd.engines.cost import chunk_of
+from jaxsgd.engines.lanes.graph import Node
+from jaxsgd.engines.lanes.target import Target
+
+WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+
+
+class Mode(NamedTuple):
+    """A block has `width` runs. Room that they leave in a vector goes to a chunk of an axis.
+
+    Attributes:
+        threads: The most that may share a nest.
+    """
+
+    target: Target
+    width: int
+    threads: int = 1
+
+    def lanes_of(self, node: Node) -> int:
+        return self.width if node.varying else 1
+
+    def bytes_of(self, node: Node) -> int:
+        """The size of one element of `node`, over all lanes."""
+        return node.dtype.itemsize * self.lanes_of(node)
+
+    def registers_of(self, node: Node, chunk: int = 1) -> int:
+        return -(-self.bytes_of(node) * chunk // self.target.vector_bytes)
+
+    def room_of(self, node: Node) -> int:
+        """How many elements of `node` one vector can hold, with all their lanes."""
+        return max(1, self.target.vector_bytes // (4 * self.lanes_of(node)))
+
+    def chunk_of(self, node: Node, size: int) -> int:
+        return chunk_of(size, self.room_of(node))
