@@ -20,11 +20,12 @@ _GROUP_REGISTERS = 8  # What one point of a long chain needs, with its share of 
 
 
 class _Factor(NamedTuple):
-    """A load in a reduction: its registers, the axes of the nest that move it, and its pieces."""
+    """A load in a reduction: its registers, the nest's axes that move it, its pieces and bytes."""
 
     registers: int
     axes: tuple[int, ...]
     pieces: int
+    size: int
 
 
 def widest_chunk(nest: Nest, mode: Mode, layouts: Layouts) -> int:
@@ -136,16 +137,18 @@ def _tile_reductions(nest: Nest, mode: Mode, layouts: Layouts) -> None:
     def factor(load: Expr) -> _Factor:
         axes = tuple(at[k] for k in range(rank) if load.axes >> k & 1)
         registers = mode.registers_of(load.param, chunk if load.param.varying else 1)
+        size = mode.bytes_of(load.param) * (chunk if rank - 1 in axes else 1)
         if node in nest.folded:
-            return _Factor(registers * (parts if rank - 1 in axes else 1), axes, 0)
-        return _Factor(
-            registers, axes, (chunk - 1) * layouts.is_scattered(load, at.index(rank - 1))
-        )
+            return _Factor(registers * (parts if rank - 1 in axes else 1), axes, 0, 0)
+        pieces = (chunk - 1) * layouts.is_scattered(load, at.index(rank - 1))
+        return _Factor(registers, axes, pieces, size)
 
     factors, unit = tuple(map(factor, loads)), parts * mode.registers_of(node, chunk)
     most = tuning.product_tile if is_product else tuning.reduction_tile
     most = max(1, min(most // parts, mode.target.registers // unit))
-    nest.tile = _best_tile(_own_grid(nest), most, unit, factors, is_product, mode.target)
+    nest.tile = _best_tile(
+        _own_grid(nest), most, unit, factors, math.prod(node.extent) * is_product, mode.target
+    )
     sizes = [size * (nest.chunk if k == rank - 1 else 1) for k, size in enumerate(nest.tile)]
 
     def traffic(axis: int) -> int:
@@ -158,9 +161,12 @@ def _tile_reductions(nest: Nest, mode: Mode, layouts: Layouts) -> None:
 
 @functools.lru_cache(1024)
 def _best_tile(
-    grid: Shape, most: int, unit: int, factors: tuple[_Factor, ...], product: bool, target: Target
+    grid: Shape, most: int, unit: int, factors: tuple[_Factor, ...], terms: int, target: Target
 ) -> Shape:
-    """`unit` is the number of registers that one point accumulates in."""
+    """`unit` is the number of registers that one point accumulates in.
+
+    `terms` are those of a product, and 0 for any other reduction.
+    """
     tuning = target.tuning
 
     def predicted(tile: Shape) -> float:
@@ -168,9 +174,11 @@ def _best_tile(
         pieces = sum(x.pieces * count for x, count in zip(factors, counts, strict=True))
         accumulators = unit * math.prod(tile)
         # The smaller side of a product stays in registers while the other streams past it.
-        if accumulators + min(counts, default=0) * product + unit > target.registers:
+        if accumulators + min(counts, default=0) * bool(terms) + unit > target.registers:
             return math.inf
+        size = sum(x.size * math.prod(tile[k] for k in x.axes) for x in factors)
         busiest = max(
+            size / tuning.l2_bytes_per_cycle if size * terms > tuning.panel_bytes else 0,
             (accumulators + pieces) / tuning.operations_per_cycle,
             (sum(counts) + pieces) / tuning.loads_per_cycle,
             tuning.accumulator_latency,

@@ -19,6 +19,9 @@ class Tuning(NamedTuple):
     # Compile time grows with them.
     product_tile: int = 24
     reduction_tile: int = 8
+    # A tile whose operands outgrow so many bytes waits for them to come from the level 2 cache.
+    panel_bytes: int = 2**16
+    l2_bytes_per_cycle: float = 28
     # A tile with at least this many terms, over all its accumulators, is a function of its own.
     outlined_terms: int = 256
 

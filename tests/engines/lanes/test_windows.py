@@ -14,7 +14,7 @@ import jaxsgd as sg
 from jaxsgd.core import convolutions
 from jaxsgd.core.jaxprs import contains
 from jaxsgd.engines.lanes.normalize import Unsupported, normalize
-from jaxsgd.engines.lanes.rules import reductions
+from jaxsgd.engines.lanes.rules import reductions, windows
 
 from .harness import check, draw_varying
 
@@ -92,7 +92,7 @@ MAKERS = [random_convolution, random_pooling]
 @pytest.mark.parametrize("seed", range(12))
 def test_lanes_agree_with_jax(make, seed, monkeypatch):
     if seed % 2:
-        monkeypatch.setattr(reductions, "_BLOCK_ELEMENTS", 1)
+        monkeypatch.setattr(windows, "_BLOCK_ELEMENTS", 1)
         monkeypatch.setattr(reductions, "_BLOCK_TERMS", 1)
     check_lanes(make, seed, *[(1, 16), (2, 8), (4,)][seed % 3])
 

@@ -18,9 +18,9 @@ from jaxsgd.engines.lanes.rules.layout import (
 )
 from jaxsgd.engines.lanes.rules.table import Dims, Out, require, rule
 
-# A long sum of products is taken in blocks of about this many elements of its operands, unless
-# that leaves fewer terms than these in a block.
-_BLOCK_ELEMENTS, _BLOCK_TERMS = 2**12, 32
+# A block of a long sum of products has at least so many terms. A matrix product with more than the
+# second number of them is taken in blocks of about the third.
+_BLOCK_TERMS, _LONG_PRODUCT, _PRODUCT_BLOCK = 32, 1024, 256
 
 
 def _reduce(op: str, g: Builder, out: Out, x: Array, *, axes: Dims) -> Array:
@@ -93,14 +93,12 @@ def factors(g: Builder, out: Out, x: Array, y: Array, precision: Any) -> tuple[A
     return _factor(g, x, out.dtype), _factor(g, y, out.dtype)
 
 
-def sum_in_blocks(g: Builder, shape: Shape, extent: Shape, term: Any, each: int) -> Array:
-    """A sum of products, taken a block of `extent[0]` at a time if its operands are large.
+def sum_in_blocks(g: Builder, shape: Shape, extent: Shape, term: Any, most: int) -> Array:
+    """A sum of products, taken at most `most` steps of `extent[0]` at a time.
 
-    A kernel's gradient has few elements, and each sums over the whole batch. The operands of one
-    block, which has `each` elements for each step along that axis, stay in the cache for them all.
+    The operands of one block stay in the cache while every element of the result reads them.
     """
-    most = max(1, _BLOCK_ELEMENTS // each)
-    size = max(n for n in range(1, min(most, extent[0]) + 1) if not extent[0] % n)
+    size = max(n for n in range(1, min(max(most, 1), extent[0]) + 1) if not extent[0] % n)
     if size == extent[0] or math.prod(extent[1:]) * size < _BLOCK_TERMS:
         return g.reduce("add", shape, extent, term)
     last = extent[0] - size
@@ -132,4 +130,8 @@ def _dot_general(
         left = x[interleave(i[first_x:first_y], (*x_batch, *x_summed), shared)]
         return left * y[interleave(i[first_y:], (*y_batch, *y_summed), shared)]
 
-    return g.reduce("add", out.shape, tuple(x.shape[k] for k in x_summed), term)
+    extent = tuple(x.shape[k] for k in x_summed)
+    rows, columns = math.prod(out.shape[first_x:first_y]), math.prod(out.shape[first_y:])
+    if math.prod(extent) > _LONG_PRODUCT and min(rows, columns) > 1:
+        return sum_in_blocks(g, out.shape, extent, term, _PRODUCT_BLOCK // math.prod(extent[1:]))
+    return g.reduce("add", out.shape, extent, term)

@@ -15,6 +15,9 @@ from jaxsgd.engines.lanes.rules.layout import flatten, interleave, paste, withou
 from jaxsgd.engines.lanes.rules.reductions import factors, sum_in_blocks
 from jaxsgd.engines.lanes.rules.table import Dims, Out, require, rule
 
+# A kernel's gradient sums over the batch, in blocks with about so many elements of its operands.
+_BLOCK_ELEMENTS = 2**12
+
 Padding = Sequence[Dims]
 Reader = Callable[[Index, Index, Index], Expr]
 
@@ -128,7 +131,7 @@ def _convolution(
             each = groups * (
                 rows * math.prod(s.reach for s in slides) + width * math.prod(own_taps)
             )
-            total = sum_in_blocks(g, shape, (depth, *own_taps), term, each)
+            total = sum_in_blocks(g, shape, (depth, *own_taps), term, _BLOCK_ELEMENTS // each)
         else:
             total = g.reduce("add", shape, (*own_taps, depth), term)
 
