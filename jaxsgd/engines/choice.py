@@ -1,6 +1,7 @@
-"""Choose the engine for a group of runs."""
+"""Choose the engine and the tile for a group of runs."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,17 +12,24 @@ from jaxsgd.engines.interface import Engine, Stage, Tile, grid_pace
 from jaxsgd.engines.xla import XlaEngine
 
 ENGINES = ("auto", "xla", "lanes")
-# Lanes block only convolutions for the cache, so XLA is faster on larger arrays or models.
-_LANE_BYTES, _CONVOLUTION_BYTES, _STATE_BYTES = 2**20, 2**24, 2**22
+# Beyond so many bytes in one row's largest array, or in a run's state, no cache holds a step.
+_ARRAY_BYTES, _STATE_BYTES = 2**24, 2**25
 # A group that takes longer gets XLA's full optimization, and so does a convolution, which needs it.
 _LONG_SECONDS = 5.0
 _NEGLIGIBLE = 0.01  # Of a run's work.
+_DOUBT = 1.5  # The models of the engines' speed cannot tell times within this factor apart.
+# Trials may take this share of a sweep. Each takes some seconds, and more for each operation.
+_TRIAL_SHARE, _TRIAL_SECONDS, _EQUATION_SECONDS, _MOST_RIVALS = 0.05, 1.0, 2e-3, 3
 
 
 class Choice(NamedTuple):
     engine: Engine
     reason: str
     tile: Tile
+
+    def pace(self, cost: Cost, seeds: int, configs: int) -> float:
+        """Guess the seconds for one step of every run of a grid."""
+        return grid_pace(self.engine, cost, self.tile, seeds, configs)
 
 
 def local_devices() -> list[jax.Device]:
@@ -32,8 +40,8 @@ def local_devices() -> list[jax.Device]:
 
 def choose(
     name: str, stage: Stage, cost: Cost, seeds: int, configs: int, *, needs_jax: str = ""
-) -> Choice:
-    """Return the engine that `name` asks for, why, and its tile.
+) -> list[Choice]:
+    """The choices that `name` allows, each with its reason, and the most promising first.
 
     Args:
         stage: The one that takes the time.
@@ -43,45 +51,64 @@ def choose(
     build = functools.partial(
         XlaEngine,
         devices,
-        one_core=seeds * configs >= hardware.cores(),
+        cores=hardware.cores() / (seeds * configs),
         negligible=_NEGLIGIBLE * cost.steps * cost.work.elements,
         follows=bool(needs_jax),
     )
-    xla = build()
-    xla_tile = xla.tile(cost, seeds, configs)
-    rival = grid_pace(xla, cost, xla_tile, seeds, configs)
+    (xla,) = ranked({build(): "requested"}, cost, seeds, configs)
+    rival = xla.pace(cost, seeds, configs)
     if cost.work.convolves or rival * cost.steps > _LONG_SECONDS:
-        xla = build(level=3)
+        xla = xla._replace(engine=build(level=3))
     if name == "xla":
-        return Choice(xla, "requested", xla_tile)
+        return [xla]
     if needs_jax:
-        return _instead(name, Choice(xla, needs_jax, xla_tile))
+        return _instead(name, xla, needs_jax)
     if name == "auto" and devices[0].platform != "cpu":
-        return Choice(xla, f"the device is a {devices[0].platform.upper()}", xla_tile)
-    most = (_CONVOLUTION_BYTES if cost.work.convolves else _LANE_BYTES) * max(cost.rows, 1)
-    if name == "auto" and (cost.work.largest > most or cost.state_bytes > _STATE_BYTES):
-        return Choice(xla, "the model is too large for lanes to stay in the cache", xla_tile)
+        return [xla._replace(reason=f"the device is a {devices[0].platform.upper()}")]
+    is_large = cost.work.largest > _ARRAY_BYTES * max(cost.rows, 1)
+    if name == "auto" and (is_large or cost.state_bytes > _STATE_BYTES):
+        return [xla._replace(reason="the model is too large for lanes to stay in the cache")]
 
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
     from jaxsgd.engines.lanes.graph import Unsupported
 
     try:
-        lanes = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
-        tile = lanes.tile(cost, seeds, configs)
-        if name == "auto" and rival < grid_pace(lanes, cost, tile, seeds, configs):
-            return Choice(xla, "expected to be faster than lanes", xla_tile)
-        translate(stage, tile)
+        lanes: Engine = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
+        reasons = {lanes: "requested"}
+        if name == "auto":
+            reasons[lanes] = "supported, and expected to be faster"
+            reasons[xla.engine] = "expected to be faster than lanes"
+        choices = ranked(reasons, cost, seeds, configs)
+        translate(stage, next(x.tile for x in choices if x.engine is lanes))
     except Unsupported as error:
-        return _instead(name, Choice(xla, str(error), xla_tile))
-    return Choice(
-        lanes, "requested" if name == "lanes" else "supported, and expected to be faster", tile
+        return _instead(name, xla, str(error))
+    return choices
+
+
+def ranked(reasons: Mapping[Engine, str], cost: Cost, seeds: int, configs: int) -> list[Choice]:
+    """Every tile of some engines for a grid of runs, from the fastest by their own guesses."""
+    choices = (
+        Choice(engine, reason, tile)
+        for engine, reason in reasons.items()
+        for tile in engine.tiles(cost, seeds, configs)
     )
+    return sorted(choices, key=lambda choice: choice.pace(cost, seeds, configs))
 
 
-def _instead(name: str, xla: Choice) -> Choice:
-    """XLA in place of lanes, which do not support `xla.reason`, unless lanes were asked for."""
+def worth_timing(
+    choices: Sequence[Choice], cost: Cost, seeds: int, configs: int, steps: int
+) -> Sequence[Choice]:
+    """The first choice, and as many that may be faster as `steps` more steps repay trying."""
+    best = choices[0].pace(cost, seeds, configs)
+    trial = _TRIAL_SECONDS + _EQUATION_SECONDS * cost.work.equations
+    count = min(int(_TRIAL_SHARE * steps * best / trial), _MOST_RIVALS)
+    return [x for x in choices[: 1 + count] if x.pace(cost, seeds, configs) <= _DOUBT * best]
+
+
+def _instead(name: str, xla: Choice, unsupported: str) -> list[Choice]:
+    """XLA in place of lanes, which do not support something, unless lanes were asked for."""
     if name == "lanes":
         raise ValueError(
-            f'the lane engine does not support {xla.reason}. Use engine="auto" or "xla".'
+            f'the lane engine does not support {unsupported}. Use engine="auto" or "xla".'
         ) from None
-    return xla._replace(reason=f"lanes do not support {xla.reason}")
+    return [xla._replace(reason=f"lanes do not support {unsupported}")]

@@ -1,5 +1,6 @@
 """A rough count of the work in a jaxpr, for sizing tiles and segments."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,20 +20,31 @@ class Work(NamedTuple):
     """Multiply-adds in products, elements made otherwise, and the largest array's bytes.
 
     Attributes:
+        equations: The operations on whole arrays, each of which takes some time to begin.
         is_open: Whether a loop of unknown length or a call to the host may take any time at all.
-        vectors: The products and the other elements again, counted in vectors that hold each of
-            `CHUNKS` elements of a last axis.
+        vectors: The products and the other elements again, counted in vectors that have room for
+            each of `CHUNKS` elements of an axis.
     """
 
     products: float = 0.0
     elements: float = 0.0
+    equations: float = 0.0
     largest: int = 0
     convolves: bool = False
     is_open: bool = False
     vectors: np.ndarray = np.zeros((2, len(CHUNKS)))
 
-    def seconds(self, products_per_second: float, elements_per_second: float) -> float:
-        return self.products / products_per_second + self.elements / elements_per_second
+    def then(self, other: "Work", times: float = 1) -> "Work":
+        """This work, and `other` so many `times`."""
+        return Work(
+            self.products + times * other.products,
+            self.elements + times * other.elements,
+            self.equations + times * other.equations,
+            max(self.largest, other.largest),
+            self.convolves or other.convolves,
+            self.is_open or other.is_open,
+            self.vectors + times * other.vectors,
+        )
 
 
 class Cost(NamedTuple):
@@ -65,41 +77,32 @@ class Cost(NamedTuple):
 
 def count_work(jaxpr: Jaxpr) -> Work:
     """Add up the equations, taking a loop of unknown length to run once."""
-    products, elements, largest, convolves, is_open = 0.0, 0.0, 0, False, False
-    vectors = np.zeros((2, len(CHUNKS)))
+    total = Work()
     for equation in jaxpr.eqns:
-        inner = [count_work(sub) for sub in jaxprs_in_params(equation.params)]
-        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        products += repeats * sum(work.products for work in inner)
-        elements += repeats * sum(work.elements for work in inner)
-        vectors += repeats * sum(work.vectors for work in inner)
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        for body in inner:
+            total = total.then(count_work(body), equation.params["length"] if name == "scan" else 1)
         outputs = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
-        largest = max(largest, *map(nbytes, outputs), *(work.largest for work in inner), 0)
-        convolves |= equation.primitive.name == "conv_general_dilated" or any(
-            x.convolves for x in inner
+        size = 0 if inner else sum(math.prod(aval.shape) for aval in outputs)
+        depth = _depth(equation)
+        counts = size * depth, 0 if depth else size * _OPERATIONS.get(name, 1)
+        is_work = size > 0 and name not in _VIEWS
+        own = Work(
+            *counts,
+            equations=is_work and size > 1,
+            largest=max(map(nbytes, outputs), default=0),
+            convolves=name == "conv_general_dilated",
+            is_open=name == "while" or "callback" in equation.params,
         )
-        is_open |= equation.primitive.name == "while" or "callback" in equation.params
-        is_open |= any(work.is_open for work in inner)
-        size = sum(math.prod(aval.shape) for aval in outputs)
-        if depth := _depth(equation):
-            products += size * depth
-            vectors[0] += size * depth * _vectors_per_element(equation)
-        elif not inner:
-            elements += size * _OPERATIONS.get(equation.primitive.name, 1)
-            if size and equation.primitive.name not in _VIEWS:
-                count = size * _OPERATIONS.get(equation.primitive.name, 1)
-                vectors[1] += count * _vectors_per_element(equation)
-    return Work(products, elements, largest, convolves, is_open, vectors)
-
-
-def chunk_of(size: int, room: int) -> int:
-    """How many neighbours along an axis of `size` go into a vector that has `room` for so many."""
-    return max(1, min(1 << size.bit_length() >> 1, room))
+        if is_work:
+            own = own._replace(vectors=np.outer(counts, _vectors_per_element(_grid(equation))))
+        total = total.then(own)
+    return total
 
 
 def fill(size: int, room: int) -> float:
-    """The share of such vectors that does useful work. The last overlaps the one before."""
-    return size / (math.ceil(size / chunk_of(size, room)) * room)
+    """The share of vectors with `room` for so many elements that an axis of `size` fills."""
+    return size / (math.ceil(size / room) * room)
 
 
 def vector_axis(shape: Sequence[int], room: int, allowed: Iterable[int]) -> int:
@@ -120,17 +123,17 @@ def _depth(equation: Any) -> int:
     return 0
 
 
-def _vectors_per_element(equation: Any) -> np.ndarray:
-    """For each of `CHUNKS`, the vector operations for one element of the result."""
-    name, params, shape = equation.primitive.name, equation.params, equation.outvars[0].aval.shape
-    length = next((size for size in reversed(shape) if size > 1), 1)
-    is_scattered = False
-    if name == "conv_general_dilated":
-        groups = params["feature_group_count"] * params["batch_group_count"]
-        width = shape[params["dimension_numbers"].out_spec[1]] // groups
-        length = groups if width == 1 else width
-    elif name == "dot_general":  # It sums along the last axis of the operand that has `length`.
-        last = equation.invars[1].aval.ndim - 1
-        is_scattered = last > 0 and last in params["dimension_numbers"][0][1]
-    chunks = np.minimum(CHUNKS, 1 << max(length, 1).bit_length() - 1)
-    return np.ceil(length / chunks) / max(length, 1) * (1 + is_scattered * (chunks - 1) / 16)
+def _grid(equation: Any) -> tuple[int, ...]:
+    """The shape of the result, with the axis last that vectors would run along if it fills them."""
+    shape = equation.outvars[0].aval.shape
+    if equation.primitive.name == "conv_general_dilated":
+        row, feature, *window = (shape[k] for k in equation.params["dimension_numbers"].out_spec)
+        shape = (row, *window, feature)
+    return tuple(size for size in shape if size > 1) or (1,)
+
+
+@functools.lru_cache(1024)
+def _vectors_per_element(shape: tuple[int, ...]) -> list[float]:
+    """For each of `CHUNKS`, the vector operations for one element of an array."""
+    sizes = (shape[vector_axis(shape, room, range(len(shape)))] for room in CHUNKS)
+    return [1 / (room * fill(size, room)) for size, room in zip(sizes, CHUNKS, strict=True)]

@@ -70,8 +70,8 @@ class Engine(Protocol):
     workers: list[jax.Device]
     """The device of each thread that may run a tile."""
 
-    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
-        """Choose the tile for a grid of runs."""
+    def tiles(self, cost: Cost, seeds: int, configs: int) -> list[Tile]:
+        """The tiles that are worth considering for a grid of runs."""
 
     def pace(self, cost: Cost, tile: Tile) -> float:
         """Guess the seconds that one step of a tile takes."""

@@ -20,9 +20,12 @@ _ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
-# The seconds to launch the kernels of a step; then multiply-adds and other elements per second.
-_CPU_SPEED, _ACCELERATOR_SPEED = (4e-6, 4e10, 1.5e10), (2e-5, 3e12, 1e11)
-_CONVOLUTION_SLOWDOWN = 2.0
+# The seconds to launch one operation; then multiply-adds and other elements per second.
+_CPU_SPEED, _ACCELERATOR_SPEED = (3e-7, 9e10, 2.7e10), (3e-7, 3e12, 1e11)
+_STEP_SECONDS = {True: 2e-6, False: 2e-5}  # The least for a step, by whether it is on a CPU.
+_CONVOLUTION_SLOWDOWN = 5.0
+# XLA can use one more core for each so many seconds of a step, at this share of a core's speed.
+_CORE_SECONDS, _CORE_SHARE = 1e-4, 0.55
 _CACHE_SHARE = 2.0
 _MAX_CPU_RUNS = 2048
 _DEVICE_SHARE = 0.5
@@ -33,7 +36,7 @@ class XlaEngine:
     """Runs anything that JAX can, on any backend.
 
     Args:
-        one_core: Whether each tile keeps to one core.
+        cores: Those that a tile has to itself. It keeps to one, unless there are more.
         level: LLVM's optimization level on a CPU. 1 compiles up to twice as fast as 3, and dense
             layers run no slower for it.
         negligible: A stage that runs once and makes fewer elements than this is not optimized.
@@ -46,18 +49,19 @@ class XlaEngine:
         self,
         devices: list[jax.Device],
         *,
-        one_core: bool = True,
+        cores: float = 1,
         level: int = 1,
         negligible: float = 0,
         follows: bool = False,
     ) -> None:
         self._on_cpu = devices[0].platform == "cpu"
-        self._options = _CPU_OPTIONS | (_ONE_CORE if one_core else {})
+        self._options = _CPU_OPTIONS | (_ONE_CORE if cores <= 1 else {})
+        self._cores = max(cores, 1)
         self._level, self._negligible, self._follows = level, negligible, follows
         threads = max(len(devices), hardware.cores()) if self._on_cpu else len(devices)
         self.workers = [devices[index % len(devices)] for index in range(threads)]
 
-    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
+    def tiles(self, cost: Cost, seeds: int, configs: int) -> list[Tile]:
         if self._on_cpu:
             each = cost.live_bytes + cost.batch_bytes / configs
             fits = int(_CACHE_SHARE * hardware.cache_bytes() / each)
@@ -66,13 +70,18 @@ class XlaEngine:
             most = 1 if cost.work.convolves else min(fits, _MAX_CPU_RUNS, most_seeds * configs)
         else:
             most = fit_in_memory(cost, configs, free_bytes(self.workers[0]))
-        return Tile(*even_tile(seeds, configs, most, len(self.workers)))
+        return [Tile(*even_tile(seeds, configs, most, len(self.workers)))]
 
     def pace(self, cost: Cost, tile: Tile) -> float:
-        launches, *rates = _CPU_SPEED if self._on_cpu else _ACCELERATOR_SPEED
+        launch, products, elements = _CPU_SPEED if self._on_cpu else _ACCELERATOR_SPEED
         if self._on_cpu and cost.work.convolves:
-            rates[0] /= _CONVOLUTION_SLOWDOWN
-        return launches + tile.seeds * tile.configs * cost.work.seconds(*rates) * cost.itemsize / 4
+            products /= _CONVOLUTION_SLOWDOWN
+        seconds = cost.work.products / products + cost.work.elements / elements
+        seconds *= tile.seeds * tile.configs * cost.itemsize / 4
+        if self._on_cpu:
+            cores = min(self._cores, 1 + seconds // _CORE_SECONDS)
+            seconds /= 1 + _CORE_SHARE * (cores - 1)
+        return seconds + max(launch * cost.work.equations, _STEP_SECONDS[self._on_cpu])
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         key = self.name, tile[:2], device, self._level, self._follows, *self._options

@@ -6,6 +6,7 @@ import functools
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from jaxsgd.storage.table import RunTable
 
 Job = Callable[[jax.Device], object]
 _POLL_SECONDS = 0.1
+_TRIAL_SECONDS = 0.4
 
 
 def drive(
@@ -41,7 +43,9 @@ def drive(
         distributed.require_same_progress(groups)
     with _on_ctrl_c(driver.halt):
         for number, goals in enumerate(strategy.rounds(groups)):
-            tasks = list(make_tasks(plan, groups, goals, number, is_shared=is_shared))
+            tasks = list(
+                make_tasks(plan, groups, goals, number, None if is_shared else driver.time)
+            )
             mine = distributed.share(tasks) if is_shared else tasks
             driver.run_round(mine)
             if is_shared:
@@ -104,6 +108,23 @@ class _Driver:
         self._tell(lambda observer: observer.end_round())
         if self.error:
             raise self.error
+
+    def time(self, tasks: list[Task]) -> float:
+        """Run tasks of one choice for a moment, and return the seconds of one step of a tile."""
+
+        def briefly(task: Task, device: jax.Device) -> None:
+            stretches = self._stretches(task, device)
+            next(stretches)
+            deadline = time.monotonic() + _TRIAL_SECONDS
+            next((x for x in stretches if time.monotonic() > deadline), None)
+
+        index, (engine, _, tile) = tasks[0][:2]
+        trials = [functools.partial(briefly, task) for task in tasks]
+        for jobs in (list(self._compilations(tasks, engine.workers)), trials):
+            self._in_threads(list(jobs), [], engine.workers)
+            if self.error:
+                raise self.error
+        return self._plan.groups[index].program.pace[engine.name, tile]
 
     def _hear(self, stretch: Stretch) -> None:
         group_runs = self._groups[stretch.task.group]
@@ -169,6 +190,10 @@ class _Driver:
                 yield from (functools.partial(self._kernel, choice, stage=x) for x in stages if x)
 
     def _run_task(self, task: Task, report: Callable[[Stretch], None], device: jax.Device) -> None:
+        for stretch in self._stretches(task, device):
+            report(stretch)
+
+    def _stretches(self, task: Task, device: jax.Device) -> Iterator[Stretch]:
         engine, group = task.choice.engine, self._plan.groups[task.group]
 
         def place(array: Any) -> Any:
@@ -183,8 +208,7 @@ class _Driver:
             wants_records=any(observer.wants_records for observer in self._observers),
         )
         past = self._groups[task.group].checkpoint(*task.runs()) if task.start >= 0 else None
-        for stretch in run_task(task, group, self._plan.seeds, past, worker):
-            report(stretch)
+        return run_task(task, group, self._plan.seeds, past, worker)
 
     def _kernel(self, choice: Choice, device: jax.Device, stage: Stage) -> TileFunction:
         key = stage, choice.engine.name, choice.tile, device

@@ -94,8 +94,8 @@ class Group:
         first: The step at which its runs begin.
         records: The steps at which they take records.
         kinds: For each seed, or for all, a number that the runs of a tile must agree on.
-        choose: Gives the engine for some number of seeds and configurations.
-        engine, reason, tile: Its choice for the whole group.
+        choose: Gives the engines and tiles for some number of seeds and configurations.
+        engine, reason, tile: The most promising for the whole group.
     """
 
     def __init__(
@@ -141,7 +141,9 @@ class Group:
         needs_jax = _needs_jax(self.settings, self.bound.arrays) if request.is_single else ""
         given = request.engine, program.advance, program.cost
         self.choose = functools.cache(functools.partial(choose, *given, needs_jax=needs_jax))
-        self.engine, self.reason, self.tile = self.choose(request.seed_count, len(points.indices))
+        self.engine, self.reason, self.tile = self.choose(request.seed_count, len(points.indices))[
+            0
+        ]
 
     def bound_for(self, batch: PyTree) -> BoundProgram:
         """The program for a loader's batches that have the shape of this one."""

@@ -77,11 +77,13 @@ class Program:
         held_hyperparameters: The places of those that the optimizer keeps in its state.
         max_steps: The most steps in a segment.
         pace: The seconds that one step of a tile was last seen to take, by engine and tile.
+        fastest: For each list of choices that has been timed, the place of the one that won.
     """
 
     def __init__(self, recipe: Recipe, optimizer: Optimizer, scope: Scope) -> None:
         self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
         self.pace: dict[tuple[str, Tile], float] = {}
+        self.fastest: dict[Hashable, int] = {}
         self.constants = scope.names
         self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
 
@@ -261,9 +263,7 @@ class Program:
         )
         settings, sampler = self.recipe.settings, self.recipe.settings.sampler
         share = 1 / settings.record_every + 1 / self.recipe.steps
-        products = loss.products + update.products + share * measures.products
-        elements = loss.elements + update.elements + share * measures.elements
-        is_open = any(work.is_open for work in (data, loss, update, measures))
+        work = loss.then(update).then(measures, share).then(data, 0)._replace(largest=loss.largest)
         (batch,) = parts["data"].results
         microbatches = (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
         scratch = 4 * loss.elements / max(1, microbatches)
@@ -274,7 +274,7 @@ class Program:
             separable = self._trace(scope, _if_sum_over_rows, self.carry, batch).results[0]
             rows = sampler.batch_size if separable.leaves else 0
         return Cost(
-            work=loss._replace(products=products, elements=elements, is_open=is_open),
+            work=work,
             steps=self.recipe.steps,
             segment_steps=self.max_steps,
             itemsize=max(x.dtype.itemsize for x in parts["loss"].results[1].leaves),

@@ -1,13 +1,15 @@
 """Pack the runs that a round asks for into tiles."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxsgd.core.fingerprint import digest
-from jaxsgd.engines.choice import Choice
-from jaxsgd.engines.interface import Tile, grid_pace
+from jaxsgd.engines.choice import Choice, ranked, worth_timing
+from jaxsgd.engines.interface import Tile
 from jaxsgd.runtime import distributed
 from jaxsgd.runtime.groups import Group
 from jaxsgd.runtime.planner import Plan
@@ -17,34 +19,51 @@ from jaxsgd.storage.table import GroupRuns
 
 _COMPILE_SECONDS = 1.0
 
+# Runs some tasks for a moment, keeps nothing, and returns the seconds of one step of a tile.
+Timer = Callable[[list[Task]], float]
+
 
 def make_tasks(
-    plan: Plan, groups: list[GroupRuns], goals: list[Goal], round: int, *, is_shared: bool
+    plan: Plan, groups: list[GroupRuns], goals: list[Goal], round: int, timer: Timer | None
 ) -> Iterator[Task]:
+    """Processes that share a sweep have no `timer`, since they could not agree on its verdict."""
     for index, (group, group_runs, goal) in enumerate(zip(plan.groups, groups, goals, strict=True)):
         wanted = goal.wanted & (group_runs.reached < goal.stop)
         if not wanted.any():
             continue
+        pack = functools.partial(_pack, index, group, group_runs, Goal(wanted, goal.stop))
         request = digest(plan.seeds, list(group.points.floats.values()), group_runs.steps)[:12]
         grid = int(wanted.any(axis=0).sum()), int(wanted.any(axis=1).sum())
-        choice, made_for = _choose(group, group_runs, grid, request, round)
-        tile = distributed.agree(choice.tile) if is_shared else choice.tile
-        choice = choice._replace(tile=tile)
-        group_runs.tiles[f"{request} {round}"] = [choice.engine.name, list(made_for), list(tile)]
-        # A tile holds its optimizer's counters once, and those of the trunks may differ.
-        blocks = (group_runs.blocks(wanted & (group.kinds == k)) for k in np.unique(group.kinds))
-        for configs, seeds, start in itertools.chain.from_iterable(blocks):
-            for s, c in itertools.product(
-                range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)
-            ):
-                runs = configs[c : c + tile.configs], seeds[s : s + tile.seeds]
-                yield Task(index, choice, *runs, start, goal.stop)
+        choices, made_for = _choose(group, group_runs, grid, request, round)
+        if timer:
+            steps = goal.stop - max(int(group_runs.reached[wanted].min()), group.first)
+            rivals = worth_timing(choices, group.program.cost, *grid, steps)
+            choice = _fastest(group, rivals, grid, pack, timer)
+        else:
+            choice = choices[0]._replace(tile=distributed.agree(choices[0].tile))
+        engine, _, tile = choice
+        group_runs.tiles[f"{request} {round}"] = [engine.name, list(made_for), list(tile)]
+        yield from pack(choice)
+
+
+def _pack(
+    index: int, group: Group, group_runs: GroupRuns, goal: Goal, choice: Choice
+) -> Iterator[Task]:
+    tile = choice.tile
+    # A tile holds its optimizer's counters once, and those of the trunks may differ.
+    blocks = (group_runs.blocks(goal.wanted & (group.kinds == k)) for k in np.unique(group.kinds))
+    for configs, seeds, start in itertools.chain.from_iterable(blocks):
+        for s, c in itertools.product(
+            range(0, len(seeds), tile.seeds), range(0, len(configs), tile.configs)
+        ):
+            runs = configs[c : c + tile.configs], seeds[s : s + tile.seeds]
+            yield Task(index, choice, *runs, start, goal.stop)
 
 
 def _choose(
     group: Group, group_runs: GroupRuns, grid: tuple[int, int], request: str, round: int
-) -> tuple[Choice, tuple[int, int]]:
-    """The engine and the tile for a grid of runs, and the grid that the engine was set up for.
+) -> tuple[list[Choice], tuple[int, int]]:
+    """The engines and tiles for a grid of runs, and the grid that the engines were set up for.
 
     Rounding can depend on both, so a request that is made again gets what it had before. A new
     request on a store gets what an earlier one had, if that saves a compilation worth saving.
@@ -53,16 +72,38 @@ def _choose(
     earlier = {}
     for name, (engine, made_for, tile) in group_runs.tiles.items():
         if name == f"{request} {round}" or not name.startswith(request):
-            choice = group.choose(*made_for)
-            if choice.engine.name == engine:
-                earlier[name] = choice._replace(tile=Tile(*tile)), tuple(made_for)
+            same = [x for x in group.choose(*made_for) if x.engine.name == engine]
+            if same:
+                earlier[name] = [same[0]._replace(tile=Tile(*tile))], tuple(made_for)
     if again := earlier.get(f"{request} {round}"):
         return again
-    tile = group.tile if grid == whole else group.engine.tile(cost, *grid)
-    fresh = Choice(group.engine, group.reason, tile), whole
+    choices = group.choose(*whole)
+    if grid != whole:
+        choices = ranked({x.engine: x.reason for x in choices}, cost, *grid)
 
-    def seconds(option: tuple[Choice, tuple[int, int]]) -> float:
-        running = cost.steps * grid_pace(option[0].engine, cost, option[0].tile, *grid)
-        return running + _COMPILE_SECONDS * (option is fresh)
+    def seconds(option: tuple[list[Choice], tuple[int, int]]) -> float:
+        return cost.steps * option[0][0].pace(cost, *grid) + _COMPILE_SECONDS * (
+            option[0] is choices
+        )
 
-    return min([fresh, *earlier.values()], key=seconds)
+    return min([(choices, whole), *earlier.values()], key=seconds)
+
+
+def _fastest(
+    group: Group,
+    rivals: Sequence[Choice],
+    grid: tuple[int, int],
+    pack: Callable[[Choice], Iterator[Task]],
+    timer: Timer,
+) -> Choice:
+    """Time each rival with every core busy. Later calls in this process keep to the verdict."""
+
+    def seconds(choice: Choice) -> float:
+        workers = len(choice.engine.workers)
+        first = list(itertools.islice(pack(choice), workers))
+        return math.ceil(choice.tile.needed(*grid) / workers) * timer(first)
+
+    key, verdicts = tuple((x.engine.name, x.tile) for x in rivals), group.program.fastest
+    if len(rivals) > 1 and key not in verdicts:
+        verdicts[key] = int(np.argmin(list(map(seconds, rivals))))
+    return rivals[verdicts.get(key, 0)]

@@ -22,7 +22,7 @@ from jaxsgd.engines.interface import (
 from jaxsgd.engines.lanes import kernel
 from jaxsgd.engines.lanes.mode import WIDTHS, Mode
 from jaxsgd.engines.lanes.normalize import LaneProgram, Unsupported, normalize
-from jaxsgd.engines.lanes.pace import best_rows, block_seconds
+from jaxsgd.engines.lanes.pace import best_plan, block_seconds
 from jaxsgd.engines.lanes.target import host
 
 # A tile has as many blocks as make a segment take this long, so that Python's share is small.
@@ -51,19 +51,17 @@ class LaneEngine:
     def tiles(self, cost: Cost, seeds: int, configs: int) -> list[Tile]:
         tuning = self._target.tuning
         widest = tuning.registers_wide * self._target.vector_bytes // cost.itemsize
-        tiles = [
-            min(
-                (self._fill(cost, seeds, configs, lanes, mixes) for mixes in (False, True)),
-                key=lambda tile: grid_pace(self, cost, tile, seeds, configs),
-            )
+        widest = min(widest, 2 * seeds * configs - 1)  # At most half of the lanes may be idle.
+
+        def seconds(tile: Tile) -> float:
+            return grid_pace(self, cost, tile, seeds, configs)
+
+        # A tie goes to the shared seed.
+        return [
+            min((self._fill(cost, seeds, configs, lanes, x) for x in (False, True)), key=seconds)
             for lanes in WIDTHS
             if lanes <= widest
         ]
-        # A tie goes to the shared seed, and then to the narrower block.
-        return sorted(tiles, key=lambda tile: grid_pace(self, cost, tile, seeds, configs))
-
-    def tile(self, cost: Cost, seeds: int, configs: int) -> Tile:
-        return self.tiles(cost, seeds, configs)[0]
 
     def pace(self, cost: Cost, tile: Tile) -> float:
         tuning = self._target.tuning
@@ -76,7 +74,7 @@ class LaneEngine:
     def _fill(self, cost: Cost, seeds: int, configs: int, lanes: int, mixes_seeds: bool) -> Tile:
         """A tile with blocks of `lanes` runs. Cores that get no tile help the others."""
         mode, cores = Mode(self._target, lanes), len(self.workers)
-        rows = best_rows(cost, mode)
+        rows, _ = best_plan(cost, mode)
         step = self.pace(cost, Tile(1, lanes, lanes, rows))
         seconds = min(cost.steps, cost.segment_steps) * step
         blocks = int(min(_TILE_SECONDS / seconds, _TILE_BYTES / (lanes * cost.peak_bytes)))
@@ -88,8 +86,9 @@ class LaneEngine:
             across = math.ceil(configs / lanes)
             height, width = even_tile(seeds, across, min(blocks, most_seeds * across), cores)
             tile = Tile(height, width * lanes, lanes, rows)
-        useful = min(int(step / self._target.tuning.thread_seconds), _MOST_THREADS)
-        return tile._replace(threads=max(1, min(cores // tile.needed(seeds, configs), useful)))
+        free = min(cores // tile.needed(seeds, configs), _MOST_THREADS)
+        rows, threads = best_plan(cost, mode._replace(threads=free)) if free > 1 else (rows, 1)
+        return tile._replace(rows=rows, threads=threads)
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         try:

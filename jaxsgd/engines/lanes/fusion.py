@@ -28,10 +28,12 @@ class Nest:
         tile: along each axis, how many points they compute together in registers.
         group: along each axis, how many points of a tile are finished in lockstep.
         chunk: how many points of the last axis make one vector, if the lanes do not fill it.
+        is_padded: whether the last chunk runs on into the padding of every array that it touches.
+            Otherwise it is moved back to end at the edge.
         in_place: whether a stored member is written over an operand.
         packed: the bodies of the members that read a packed copy in place of an operand.
-        folded: for each reduction whose vectors run along an axis that it reduces, that axis
-            and its chunk.
+        folded: for each reduction whose vectors run along an axis that it reduces, that axis,
+            its chunk, and whether that is padded.
         split: the axis along which threads share the nest, and the points that each takes of it.
     """
 
@@ -43,13 +45,19 @@ class Nest:
     tile: Shape = ()
     group: Shape = ()
     chunk: int = 1
+    is_padded: bool = False
     in_place: bool = False
     packed: dict[Map | Reduce, Expr] = field(default_factory=dict)
-    folded: dict[Reduce, tuple[int, int]] = field(default_factory=dict)
+    folded: dict[Reduce, tuple[int, int, bool]] = field(default_factory=dict)
     split: tuple[int, int] | None = None
 
     def body(self, node: Map | Reduce) -> Expr:
         return self.packed.get(node, node.body)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the last chunk has some points of the one before."""
+        return self.chunk > 1 and not self.is_padded and self.shape[-1] % self.chunk > 0
 
     @property
     def grid(self) -> Shape:

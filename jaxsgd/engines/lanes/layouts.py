@@ -45,10 +45,10 @@ class Layouts:
         fixed: Iterable[Node],
         mode: Mode,
     ) -> None:
-        self._owner, self._mode = owner, mode
+        self._owner, self._mode, self._fixed = owner, mode, set(fixed)
         self._packs: dict[tuple[Expr, tuple[int, ...]], Map] = {}
         self._dense: dict[Node, int] = {}
-        kept = {*fixed, *(owner(node) for node in nodes if isinstance(node, Scatter))}
+        kept = {*self._fixed, *(owner(node) for node in nodes if isinstance(node, Scatter))}
         free = {}
         for node in nodes:
             if node.varying and len(node.shape) > 1 and owner(node) is node and node not in kept:
@@ -111,6 +111,25 @@ class Layouts:
                 made = list(self._packs.values())[known:]
         return made
 
+    def pad(self, nest: Nest) -> None:
+        """Lets the last chunk run on past the edge if it can, and else narrows it to fit."""
+        if nest.chunk == 1:
+            return
+        accesses = [(ex.load(x, ex.axes(x.shape)), nest.members[x]) for x in nest.stored]
+        for node, at in nest.members.items():
+            accesses += [(x, at) for x in nest.body(node).loads if x.param not in nest.members]
+        last = len(nest.shape) - 1
+        nest.is_padded = nest.stored[0].varying and all(
+            self._may_overrun(load, at.index(last)) for load, at in accesses
+        )
+        if not nest.is_padded:
+            nest.chunk = self._mode.chunk_of(nest.stored[0], nest.shape[-1])
+
+    def _may_overrun(self, load: Expr, axis: int) -> bool:
+        """Whether a vector along `axis` may go past its end. In the scratch that does no harm."""
+        is_ours = self._owner(load.param) not in self._fixed
+        return not load.axes >> axis & 1 or (is_ours and not self.is_scattered(load, axis))
+
     def _cycles(
         self, node: Node, load: Expr, sizes: Sequence[int], chunk: int, vectors: int
     ) -> tuple[float, float]:
@@ -129,18 +148,20 @@ class Layouts:
             copy = math.inf
         return pieces * vectors / reuse, copy
 
-    def _fold(self, node: Reduce, loads: list[Expr], rival: float) -> tuple[int, int] | None:
-        """The reduced axis to run vectors along and its chunk, if that beats `rival` cycles."""
-        tuning, options = self._mode.target.tuning, []
+    def _fold(self, node: Reduce, loads: list[Expr], rival: float) -> tuple[int, int, bool] | None:
+        """How to run vectors along a reduced axis, if that takes fewer than `rival` cycles."""
+        mode, tuning, options = self._mode, self._mode.target.tuning, []
         for k, size in enumerate(node.extent):
-            axis, chunk = len(node.shape) + k, self._mode.chunk_of(node, size)
+            axis = len(node.shape) + k
             if not any(self.is_scattered(load, axis) for load in loads):
+                is_padded = all(self._may_overrun(load, axis) for load in loads)
+                chunk = (mode.padded_chunk_of if is_padded else mode.chunk_of)(node, size)
                 vectors = math.prod(node.extent) // size * math.ceil(size / chunk)
                 each = vectors * max(len(loads), 1) / tuning.loads_per_cycle
                 each += 3 * tuning.shuffle_cycles * (1 - 1 / chunk)
-                options.append((math.prod(node.shape) * each, k, chunk))
-        cycles, k, chunk = min(options, default=(math.inf, 0, 0))
-        return (k, chunk) if cycles < rival else None
+                options.append((math.prod(node.shape) * each, (k, chunk, is_padded)))
+        cycles, fold = min(options, default=(math.inf, None))
+        return fold if cycles < rival else None
 
     def _pack(self, node: Node, load: Expr, sizes: Sequence[int], axis: int) -> Expr:
         """A load from a copy of what `load` reads, which lies in the order that it is read in."""

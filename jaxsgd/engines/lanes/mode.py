@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from jaxsgd.engines.cost import chunk_of
 from jaxsgd.engines.lanes.graph import Node
 from jaxsgd.engines.lanes.target import Target
 
@@ -35,4 +34,14 @@ class Mode(NamedTuple):
         return max(1, self.target.vector_bytes // (4 * self.lanes_of(node)))
 
     def chunk_of(self, node: Node, size: int) -> int:
-        return chunk_of(size, self.room_of(node))
+        """How many neighbours along an axis of `size` go into a vector that stays inside it."""
+        return min(round_down(size), self.room_of(node))
+
+    def padded_chunk_of(self, node: Node, size: int) -> int:
+        """The same for a vector that may run on into padding, which only varying arrays have."""
+        return self.chunk_of(node, 2 * size - 1 if node.varying else size)
+
+
+def round_down(size: int) -> int:
+    """The largest power of two that is at most `size`."""
+    return 1 << size.bit_length() - 1

@@ -54,7 +54,8 @@ class NestWriter:
         for cell in itertools.product(*map(range, sizes)):
             points.append(point := [Position(*pair) for pair in zip(corner, cell, strict=True)])
             if nest.chunk > 1:
-                node, size = next(iter(nest.members)), nest.shape[-1]
+                node = next(iter(nest.members))
+                size = nest.shape[-1] if nest.overlaps else nest.grid[-1] * nest.chunk
                 point[-1] = self._values.chunk_at(corner[-1], cell[-1], size, nest.chunk, node)
         return points
 
@@ -143,24 +144,26 @@ class NestWriter:
     def _folded(self, node: Reduce, points: Sequence[Point]) -> Sequence[Operand]:
         """Gives each index a vector of partial results along a reduced axis, and then folds it."""
         asm, values, parts = self._asm, self._values, self._nest.chunk
-        (axis, run), lanes = self._nest.folded[node], values.mode.width
+        (axis, run, is_padded), lanes = self._nest.folded[node], values.mode.width
         rows = [part_of(point, k) for point in points for k in range(parts)]
         whole, left = divmod(node.extent[axis], run)
+        # The last chunk has padding, or else terms of the one before. Neither may count.
+        last = whole * run if is_padded else node.extent[axis] - run
+        is_new = asm.mask([0 <= last + k // lanes - whole * run < left for k in range(run * lanes)])
 
         def accumulate(
             is_last: bool, counters: list[Operand], totals: list[Operand]
         ) -> list[Operand]:
             over = [Position(i) for i in counters]
-            over[axis] = Position(counters[axis], is_last * (node.extent[axis] - run), run, lanes)
+            over[axis] = Position(counters[axis], is_last * last, run, lanes)
             terms = [values.value(node.body, [*row, *over], {}) for row in rows]
-            if is_last:  # This chunk overlaps the one before, whose terms must not count twice.
-                is_new = asm.mask([k >= (run - left) * lanes for k in range(run * lanes)])
+            if is_last:
                 terms = [asm.apply("select", is_new, term, _identity(node)) for term in terms]
             return [asm.apply(node.op, *pair) for pair in zip(totals, terms, strict=True)]
 
         totals: Sequence[Operand] = [asm.splat(_identity(node), run * lanes)] * len(rows)
         loops = ranges(node.extent)
-        for is_last in (False, True)[: 1 + bool(left)]:
+        for is_last in [False] * bool(whole) + [True] * bool(left):
             loops[axis] = ZERO, constant(1 if is_last else whole * run), run
             totals = asm.count(loops, functools.partial(accumulate, is_last), totals)
         return [
@@ -187,7 +190,7 @@ class NestWriter:
         for node, (k, point) in itertools.product(nest.stored, enumerate(points)):
             value, whole = made[node][k], ex.axes(node.shape)
             place = [point[axis] for axis in nest.members[node]]
-            if nest.in_place and nest.shape[-1] % nest.chunk and nest.group[-1] < nest.grid[-1]:
+            if nest.in_place and nest.overlaps and nest.group[-1] < nest.grid[-1]:
                 # The last chunk overlaps the one before, which must not be updated twice.
                 along = values.value(ex.axes(nest.shape)[-1], point, {})
                 is_new = asm.apply("le", asm.apply("mul", corner[-1], constant(nest.chunk)), along)

@@ -1,5 +1,6 @@
 """Guesses how long a block takes for one step, before anything is compiled."""
 
+import itertools
 import math
 
 from jaxsgd.engines.cost import CHUNKS, Cost
@@ -9,29 +10,36 @@ from jaxsgd.engines.lanes.mode import Mode
 def block_seconds(cost: Cost, mode: Mode, rows: int) -> float:
     """The seconds of one step of a block, which takes `rows` at a time unless that is 0."""
     target, lanes, threads = mode
-    register, work, tuning = target.vector_bytes, cost.work, target.tuning
-    chunk = max(1, register // (4 * lanes))
-    size = lanes * chunk * cost.itemsize
-    products, elements = (
-        x[CHUNKS.index(chunk)] / x[0] if x[0] else 1.0 for x in work.vectors.tolist()
-    )
+    work, tuning = cost.work, target.tuning
+    room = max(1, target.vector_bytes // (4 * lanes))
+    registers = lanes * room * cost.itemsize / target.vector_bytes
+    products, elements = work.vectors[:, CHUNKS.index(room)].tolist()
     parts = cost.rows / rows if rows else 1
-    sums = (parts - 1) * tuning.part_elements * cost.state_bytes / cost.itemsize
-    packed = work._replace(
-        products=work.products * products, elements=(work.elements + sums) * elements
-    )
-    seconds = packed.seconds(*tuning.speed) * size / register
-    seconds *= (1 + tuning.narrow * (chunk - 1)) / (1 + tuning.helper_speed * (threads - 1))
-    if lanes * cost.itemsize > register and lanes * cost.live_bytes > tuning.l1_bytes:
-        return seconds * tuning.spilled
-    # Of the state, only the parameters are read in every part.
-    working_set = lanes * (cost.state_bytes / 3 + (cost.live_bytes - cost.state_bytes) / parts)
-    doublings = math.log2(max(1, working_set / target.cache_bytes))
-    return seconds * min(1 + tuning.doubling * doublings, tuning.most_spilled)
+    # About a byte stays in use for each element that a step makes.
+    caches = lanes * (cost.state_bytes + work.vectors[1, 0] / parts)
+    caches /= target.cache_bytes
+
+    def slowdown(share: float, beyond: float) -> float:
+        return 1 + share * math.log2(1 + caches / beyond)
+
+    seconds = products * tuning.product_seconds * slowdown(*tuning.product_slowdown)
+    seconds += elements * tuning.element_seconds * slowdown(*tuning.element_slowdown)
+    seconds *= registers * (1 + tuning.narrow * (room - 1) * work.convolves)
+    seconds += (parts - 1) * tuning.part_seconds * lanes * cost.state_bytes / target.vector_bytes
+    seconds += parts * work.equations * tuning.equation_seconds
+    seconds += cost.batch_bytes * tuning.batch_seconds
+    seconds *= 1 + tuning.wide * math.log2(max(1, registers))
+    waiting = parts * work.equations * tuning.waiting_seconds * math.log2(threads)
+    return seconds / (1 + tuning.helper_speed * (threads - 1)) + waiting
 
 
-def best_rows(cost: Cost, mode: Mode) -> int:
+def best_plan(cost: Cost, mode: Mode) -> tuple[int, int]:
+    """The rows to take at a time, and how many of the mode's threads to use."""
     tuning = mode.target.tuning
     fewest = 1 if cost.work.convolves else tuning.fewest_rows
     sizes = [0, *(x for x in range(fewest, min(cost.rows, tuning.most_rows)) if not cost.rows % x)]
-    return min(sizes, key=lambda rows: block_seconds(cost, mode, rows))
+    counts = {min(2**k, mode.threads) for k in range(mode.threads.bit_length() + 1)}
+    return min(
+        itertools.product(sizes, sorted(counts)),
+        key=lambda plan: block_seconds(cost, mode._replace(threads=plan[1]), plan[0]),
+    )

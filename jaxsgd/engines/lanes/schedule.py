@@ -10,6 +10,8 @@ from jaxsgd.engines.lanes.graph import Input, LaneProgram, Node, Scatter
 from jaxsgd.engines.lanes.layouts import Layouts, is_dense
 from jaxsgd.engines.lanes.mode import Mode
 
+_OVERRUN = 4 * ALIGNMENT  # How far a padded chunk may read past the last array.
+
 
 @dataclass(frozen=True)
 class KernelSchedule:
@@ -44,6 +46,7 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
         nest.chunk = tiling.widest_chunk(nest, mode, layouts)
         tiling.find_gathers(nest, mode)
         copies = [Nest.of(node, stored=[node]) for node in layouts.adapt(nest)]
+        layouts.pad(nest)
         nest.in_place = not {*map(owner, nest.stored)}.isdisjoint(map(owner, reads(nest)))
         tiling.cut(nest, mode, layouts)
         for copy in copies:
@@ -52,7 +55,7 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
 
     def prepare_block(block: list[Statement], depth: int) -> list[Nest]:
         """Puts each copy in the outermost loop that it can be in, and returns those that leave."""
-        leaving, planned = [], []
+        leaving, planned = list[Nest](), list[Statement]()
         for statement in block:
             copies = prepare(statement) if isinstance(statement, Nest) else []
             if isinstance(statement, Loop):
@@ -85,6 +88,7 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
     scatters = {s: _scatter_chunk(s, mode) for s, _ in events(statements) if isinstance(s, Scatter)}
     scratch_bytes = allocate(statements, buffers, mode.bytes_of)
+    scratch_bytes += _OVERRUN if 4 * mode.width < mode.target.vector_bytes else 0
     return KernelSchedule(mode, statements, arguments, buffers, scratch_bytes, scatters)
 
 
@@ -107,5 +111,7 @@ def _buffer(node: Node, order: Sequence[int], mode: Mode, argument: int | None =
         if argument is None and size % mode.target.tuning.conflict_stride == 0:
             size += max(mode.bytes_of(node), ALIGNMENT)
         strides[k] = size
-        size *= node.shape[k]
+        is_padded = argument is None and node.varying and k == order[-1]
+        chunk = mode.padded_chunk_of(node, node.shape[k]) if is_padded else 1
+        size *= -(-node.shape[k] // chunk) * chunk
     return Buffer(tuple(strides), size, argument, dense=order[-1] if order else 0)

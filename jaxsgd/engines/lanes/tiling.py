@@ -5,13 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxsgd.engines.cost import chunk_of
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import Expr
 from jaxsgd.engines.lanes.fusion import Nest
 from jaxsgd.engines.lanes.graph import Node, Reduce, Shape
 from jaxsgd.engines.lanes.layouts import Layouts, is_copy
-from jaxsgd.engines.lanes.mode import Mode
+from jaxsgd.engines.lanes.mode import Mode, round_down
 from jaxsgd.engines.lanes.target import Target
 
 _UNEVEN = 1.15  # The first axis whose longest piece is within this factor of a fair share is split.
@@ -41,7 +40,7 @@ def widest_chunk(nest: Nest, mode: Mode, layouts: Layouts) -> int:
             return 1
     elif any(members[member][layouts.dense(member)] != last for member in nest.stored):
         return 1
-    return mode.chunk_of(node, nest.shape[-1])
+    return mode.padded_chunk_of(node, nest.shape[-1])
 
 
 def find_gathers(nest: Nest, mode: Mode) -> None:
@@ -57,7 +56,7 @@ def find_gathers(nest: Nest, mode: Mode) -> None:
         gathers = any(inner.param.varying for inner in load.loads)
         if gathers and [i for i in load.args if i.axes & along.axes] == [along] == [load.args[-1]]:
             nest.tiled.append(node)
-            run = chunk_of(nest.shape[-1], min(mode.width, mode.target.vector_bytes // 4))
+            run = min(round_down(nest.shape[-1]), mode.width, mode.target.vector_bytes // 4)
             nest.tile, nest.chunk = (*nest.tile[:-1], run), 1
 
 
@@ -74,7 +73,7 @@ def cut(nest: Nest, mode: Mode, layouts: Layouts) -> None:
         _tile_reductions(nest, mode, layouts)
     elif first.varying and nest.chunk > 1 and is_copy(nest):
         _tile_transposition(nest, layouts)
-    if is_hot and nest.in_place and nest.shape[-1] % nest.chunk and _holds_a_row(nest):
+    if is_hot and nest.in_place and nest.overlaps and _holds_a_row(nest):
         # The last chunk overlaps the one before, and would stall on reading what that has stored.
         nest.group = (*nest.group[:-1], nest.grid[-1])
         nest.tile = nest.tile if nest.tiled else nest.group
@@ -105,7 +104,7 @@ def _split(nest: Nest, threads: int) -> None:
     grid, last = nest.grid, len(nest.shape) - 1
     axes = nest.members[nest.stored[0]] if nest.stored else ()
     # The last chunk may overlap the one before, so one thread must have both.
-    allowed = [k for k in axes if grid[k] > 1 and not (k == last and nest.shape[k] % nest.chunk)]
+    allowed = [k for k in axes if grid[k] > 1 and not (k == last and nest.overlaps)]
     if allowed and threads > 1:
         axis = min(allowed, key=lambda k: max(_UNEVEN, -(-grid[k] // threads) * threads / grid[k]))
         size = max(-(-grid[axis] // threads), nest.tile[axis])
@@ -221,7 +220,7 @@ def _group(nest: Nest, mode: Mode) -> None:
         tile = nest.tile[axis] if nest.tiled else size
         # A group at an edge finishes some points again, which an update in place must not do.
         is_even = not (grid[axis] % tile or nest.grid[axis] % tile)
-        is_even &= axis < len(grid) - 1 or not nest.shape[-1] % nest.chunk
+        is_even &= axis < len(grid) - 1 or not nest.overlaps
         return not tile % size and (is_even or (not nest.in_place and grid[axis] >= 4 * size))
 
     options = [(n, k) for n in range(2, most + 1) for k in range(len(grid)) if fits(k, n)]

@@ -34,35 +34,39 @@ class Tuning(NamedTuple):
     # A chain of more operations than this stalls the core, unless several are interleaved.
     long_chain: int = 24
 
-    # The cycles of a nest that repay one more thread, and the seconds of a step that do.
+    # The cycles of a nest that repay one more thread.
     piece_of_work: float = 1600
-    thread_seconds: float = 5e-5
-    # Each further thread of a block does this share of what it would do on a block of its own.
-    helper_speed: float = 0.5
+    # Each further thread of a block does this share of what it would do on a block of its own, and
+    # each doubling of the threads adds some seconds of waiting to an operation.
+    helper_speed: float = 0.6
+    waiting_seconds: float = 6e-8
 
     # A stride that is a multiple of so many bytes is padded, to spread rows over the cache's sets.
     conflict_stride: int = 1024
 
-    # The model of a block's time, by which its layout and the engine are chosen. It works through
-    # so many vectors of multiply-adds and of other elements per second.
-    speed: tuple[float, float] = 5.5e9, 1e10
+    # The model of a block's time, by which its layout and the engine are chosen. These are the
+    # seconds for a register of multiply-adds and of other elements, for the start of an operation,
+    # and for a byte of the batch, which the lanes of a seed share.
+    product_seconds: float = 1.53e-10
+    element_seconds: float = 1.43e-10
+    equation_seconds: float = 1.24e-9
+    batch_seconds: float = 3.9e-11
+    # Both kinds of work slow down as a block's memory grows: by a share for each doubling beyond
+    # a multiple of the level 2 cache. Products reuse what they load, so they notice it much later.
+    product_slowdown: tuple[float, float] = 0.85, 30
+    element_slowdown: tuple[float, float] = 0.21, 0.15
+    # Each further part of a batch takes this long for each register of the run's state.
+    part_seconds: float = 3.5e-10
+    # Each further index in a vector adds this share to a convolutional net, for its edges.
+    narrow: float = 0.01
     # A tiny step waits on its own results, so a block several registers wide costs it little more.
-    step_latency: float = 5e-8
+    step_latency: float = 2.6e-8
     registers_wide: int = 4
+    wide: float = 0.03
     # Lanes that mix seeds gather their own batches, at so many bytes per second, and load more.
     gather_speed: float = 3e10
     gather_latency: float = 1.5e-9
     mixed_seeds: float = 1.2
-    # The factor for a block that is several registers wide and leaves the level 1 cache.
-    spilled: float = 1.4
-    l1_bytes: int = 2**17
-    # Each doubling of a block's working set beyond the level 2 cache adds a share, up to a factor.
-    doubling: float = 0.14
-    most_spilled: float = 2.0
-    # Each further index in a vector adds this share, for the work that cannot be packed.
-    narrow: float = 0.02
-    # Each further part of a batch costs this many operations for each number in the run's state.
-    part_elements: float = 6
     # The rows of a part. A dense layer needs a few for its register tile; a convolution does not.
     fewest_rows: int = 4
     most_rows: int = 256

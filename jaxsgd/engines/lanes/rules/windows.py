@@ -43,7 +43,12 @@ def _reader(g: Builder, x: Array, dims: Dims, slides: Sequence[Slide], fill: Exp
                     index[k], inside = clamped, inside & clamped.eq(index[k])
             return select(inside, x[index], fill)
 
-        x = Array(tuple(shape), fill) if 0 in x.shape else g.store(g.map(shape, element))
+        if 0 in x.shape:
+            x = Array(tuple(shape), fill)
+        else:  # The copy keeps the axis last that is last in the memory that it reads.
+            moving = x.element.args[-1].axes if x.element.args else 0
+            dim = (moving or 1 << len(shape) - 1).bit_length() - 1
+            x = _stored(g, Array(tuple(shape), element(ex.axes(shape))), dim)
         slides = [slide._replace(start=0) for slide in slides]
 
     def read(others: Index, window: Index, tap: Index) -> Expr:
@@ -58,6 +63,11 @@ def _with_last(g: Builder, x: Array, dim: int) -> Array:
     """`x`, copied if need be so that its elements along `dim` lie side by side."""
     if x.shape[dim] == 1 or not x.element.args or x.element.args[-1].axes == 1 << dim:
         return x
+    return _stored(g, x, dim)
+
+
+def _stored(g: Builder, x: Array, dim: int) -> Array:
+    """A copy of `x` in which `dim` is the last axis."""
     shape = (*without(x.shape, [dim]), x.shape[dim])
     axes = ex.axes(shape)
     stored = g.store(Array(shape, x[interleave(axes[:-1], [dim], axes[-1:])]))
