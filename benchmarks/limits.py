@@ -1,4 +1,4 @@
-"""Long and large sweeps: `python -m benchmarks.limits [store scaling kills ctrl_c]`."""
+"""Long and large sweeps: `python -m benchmarks.limits [store scaling python kills ctrl_c]`."""
 
 import argparse
 import dataclasses
@@ -13,12 +13,15 @@ import sys
 import tempfile
 import time
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 
 import jaxsgd as sg
 from benchmarks import timing, workloads
+from jaxsgd.engines import hardware
+from jaxsgd.engines.lanes import team
 from jaxsgd.runtime import tiles
 from jaxsgd.storage import writer
 
@@ -74,6 +77,38 @@ def scaling() -> None:
                 f"{peak / 1e6:.0f} MB",
             ]
         )
+
+
+def python() -> None:
+    """The share of the processor's time that a sweep of ten seconds spends outside its kernels.
+
+    The GIL is held for no longer than that. The second column cuts the same sweep for 64 cores.
+    """
+    inside, run = [], team.Team.run
+
+    def counted(*arguments: Any) -> None:
+        began = time.thread_time()
+        run(*arguments)
+        inside.append(time.thread_time() - began)
+
+    def share(work: workloads.Workload, cores: int) -> str:
+        with mock.patch.object(hardware, "cores", lambda: cores):
+            work.sweep()
+            inside.clear()
+            began = time.process_time()
+            work.sweep()
+        return f"{1 - sum(inside) / (time.process_time() - began):.1%}"
+
+    timing.print_header("Sweep of ten seconds", "Runs", "Python's share", "Cut for 64 cores")
+    for name, seeds in (("scalar", 64), ("logreg", 64), ("mlp", 16)):
+        work = dataclasses.replace(workloads.ALL[name](), seeds=seeds)
+        work = dataclasses.replace(work, epochs=10 * work.epochs)
+        work.sweep()
+        epochs = work.epochs * 10 / timing.timed(work.sweep)[0]
+        work = dataclasses.replace(work, epochs=round(epochs))
+        with mock.patch.object(team.Team, "run", counted):
+            shares = [share(work, cores) for cores in (hardware.cores(), 64)]
+        timing.print_row([name, seeds * len(work.rates), *shares])
 
 
 def stored_sweep(folder: str, engine: str, epochs: int, call: str = "sweep") -> sg.Result:
@@ -159,7 +194,9 @@ def ctrl_c() -> None:
 
 
 def main() -> None:
-    parts: dict[str, Any] = {part.__name__: part for part in (store, scaling, kills, ctrl_c)}
+    parts: dict[str, Any] = {
+        part.__name__: part for part in (store, scaling, python, kills, ctrl_c)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)

@@ -99,7 +99,11 @@ class Layouts:
             axis = at.index(len(at) - 1) if nest.chunk > 1 else len(sizes)
             vectors = math.prod(nest.grid) * math.prod(sizes[len(at) :])
             cycles, packed = vectors / self._mode.target.tuning.operations_per_cycle, []
-            for load in (load for load in loads if self.is_scattered(load, axis)):
+            # An axis that is shorter than its chunk needs padding, which the caller's arrays lack.
+            is_short = nest.chunk > 1 and nest.chunk > nest.shape[-1]
+            for load in loads:
+                if self._may_overrun(load, axis) if is_short else not self.is_scattered(load, axis):
+                    continue
                 pieces, copy = self._cycles(node, load, sizes, nest.chunk, vectors)
                 cycles += min(pieces, copy)
                 packed += [load] * (copy < pieces)

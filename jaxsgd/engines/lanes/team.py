@@ -10,10 +10,12 @@ which is one of those below or else the function that is posted; the number of t
 whether to leave. The leader's counts the work that has been done.
 """
 
+import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -21,8 +23,10 @@ from jaxsgd.engines import hardware
 
 _MAILBOX_BYTES = 128  # Two lines of the cache, since some processors fetch them in pairs.
 _IDLE, _BUSY = 0, 1
+_LEAVE = 2  # The number of that word.
 _SPINS = 256  # After so many turns of a wait, a thread offers its core to others.
 _TRIAL_SECONDS, _SETTLED_SECONDS = 0.006, 0.15
+_WORKING: set["Team"] = set()  # The teams that are in a kernel now. They share the cores.
 
 SOURCE = f"""
 declare i32 @sched_yield()
@@ -45,7 +49,7 @@ entry:
     %offset = mul i64 %thread, -{_MAILBOX_BYTES}
     %box = getelementptr i8, ptr %boxes, i64 %offset
     %where = getelementptr i8, ptr %box, i64 8
-    %whether = getelementptr i8, ptr %box, i64 16
+    %whether = getelementptr i8, ptr %box, i64 {8 * _LEAVE}
     br label %look
 look:
     %turn = phi i64 [1, %entry], [%next, %idle], [1, %claim], [1, %work]
@@ -142,41 +146,39 @@ class Team:
         self._mailboxes = memory[start : start + room].view(np.int64).reshape(threads, -1)[::-1]
         self._mailboxes[...] = 0
         self.scratch: int = memory.ctypes.data + start + room
-        self._helpers = range(1, min(threads, hardware.cores()))
         self._is_helped, self._settled_until = True, 0.0
 
     def run(self, enter: Callable[[int], None]) -> None:
         """Calls `enter(0)` on this thread, and `enter(k)` on helper `k` whenever it is to serve."""
-        if not self._helpers:
-            return enter(0)
-        done = threading.Event()
+        with contextlib.ExitStack() as stack:
+            _WORKING.add(self)
+            stack.callback(_WORKING.discard, self)
+            if (threads := len(self._mailboxes)) > 1:
+                pool = stack.enter_context(ThreadPoolExecutor(threads, "jaxsgd"))
+                stack.callback((done := threading.Event()).set)
+                pool.submit(self._supervise, functools.partial(pool.submit, enter), done)
+            enter(0)
 
+    def _supervise(self, start: Callable[[int], Future[None]], done: threading.Event) -> None:
         def speed(is_helped: bool, seconds: float) -> float:
-            self._mailboxes[1:, 2] = False
-            serving = [pool.submit(enter, k) for k in self._helpers if is_helped]
-            began, work = time.perf_counter(), self._mailboxes[0, 0]
-            done.wait(seconds)
-            result = (self._mailboxes[0, 0] - work) / (time.perf_counter() - began)
-            self._mailboxes[1:, 2] = True
-            for helper in serving:
-                helper.result()
+            threads = min(len(self._mailboxes), hardware.cores() // len(_WORKING))
+            self._mailboxes[1:, _LEAVE] = False
+            try:
+                serving = [start(k) for k in range(1, threads if is_helped else 1)]
+                began, work = time.perf_counter(), self._mailboxes[0, 0]
+                done.wait(seconds)
+                result = (self._mailboxes[0, 0] - work) / (time.perf_counter() - began)
+            finally:
+                self._mailboxes[1:, _LEAVE] = True
+            wait(serving)
             return result
 
-        def supervise() -> None:
-            while not done.is_set():
-                if (left := self._settled_until - time.perf_counter()) > 0:
-                    speed(self._is_helped, left)
-                    continue
-                helped, alone = speed(True, _TRIAL_SECONDS), speed(False, _TRIAL_SECONDS)
-                if not done.is_set():
-                    # If either finished no nest, they are so large that help must pay.
-                    self._is_helped = helped >= alone or not helped
-                    self._settled_until = time.perf_counter() + _SETTLED_SECONDS
-
-        with ThreadPoolExecutor(len(self._helpers) + 1, "jaxsgd") as pool:
-            try:
-                supervisor = pool.submit(supervise)
-                enter(0)
-            finally:
-                done.set()
-            return supervisor.result()
+        while not done.is_set():
+            if (left := self._settled_until - time.perf_counter()) > 0:
+                speed(self._is_helped, left)
+                continue
+            helped, alone = speed(True, _TRIAL_SECONDS), speed(False, _TRIAL_SECONDS)
+            if not done.is_set():
+                # If no nest was finished with help, they are so large that it must pay.
+                self._is_helped = helped >= alone or not helped
+                self._settled_until = time.perf_counter() + _SETTLED_SECONDS
