@@ -94,6 +94,7 @@ class Group:
         first: The step at which its runs begin.
         records: The steps at which they take records.
         kinds: For each seed, or for all, a number that the runs of a tile must agree on.
+        is_auto: Whether the engine is left open. One that is named gives the same bits every time.
         choose: Gives the engines and tiles for some number of seeds and configurations.
         engine, reason, tile: The most promising for the whole group.
     """
@@ -140,6 +141,7 @@ class Group:
 
         needs_jax = _needs_jax(self.settings, self.bound.arrays) if request.is_single else ""
         given = request.engine, program.advance, program.cost
+        self.is_auto = request.engine == "auto"
         self.choose = functools.cache(functools.partial(choose, *given, needs_jax=needs_jax))
         self.engine, self.reason, self.tile = self.choose(request.seed_count, len(points.indices))[
             0

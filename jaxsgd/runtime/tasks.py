@@ -35,12 +35,13 @@ def make_tasks(
         request = digest(plan.seeds, list(group.points.floats.values()), group_runs.steps)[:12]
         grid = int(wanted.any(axis=0).sum()), int(wanted.any(axis=1).sum())
         choices, made_for = _choose(group, group_runs, grid, request, round)
-        if timer:
+        choice = choices[0]
+        if timer is None:
+            choice = choice._replace(tile=distributed.agree(choice.tile))
+        elif group.is_auto:
             steps = goal.stop - max(int(group_runs.reached[wanted].min()), group.first)
             rivals = worth_timing(choices, group.program.cost, *grid, steps)
             choice = _fastest(group, rivals, grid, pack, timer)
-        else:
-            choice = choices[0]._replace(tile=distributed.agree(choices[0].tile))
         engine, _, tile = choice
         group_runs.tiles[f"{request} {round}"] = [engine.name, list(made_for), list(tile)]
         yield from pack(choice)

@@ -110,3 +110,9 @@ def test_the_fastest_rival_runs_and_a_store_keeps_to_it(trials, ran, tmp_path, m
     assert len(trials) == 3
     assert {task.choice.engine.name for task in ran} == {"xla"}
     assert resumed.history.identical(whole.history)
+
+
+def test_an_engine_that_is_named_is_never_timed(trials):
+    space = sg.grid(sg.adam, learning_rate=[0.01, 0.02, 0.03])
+    sg.sweep(network(3), space, seeds=1, steps=4, engine="lanes")
+    assert not trials
