@@ -92,7 +92,7 @@ def python() -> None:
         inside.append(time.thread_time() - began)
 
     def share(work: workloads.Workload, cores: int) -> str:
-        with mock.patch.object(hardware, "cores", lambda: cores):
+        with mock.patch.object(hardware, "cores", return_value=cores):
             work.sweep()
             inside.clear()
             began = time.process_time()

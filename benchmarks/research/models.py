@@ -197,10 +197,9 @@ SINGLE: dict[str, Callable[[], Workload]] = {
     "one-cnn1d": lambda: alone(SWEEPS["cnn1d"](), 70),
     "one-transformer": lambda: alone(transformer(), 24),
 }
-# The engines were not tuned on these.
-HELD_OUT: dict[str, Callable[[], Workload]] = {
+MORE_CONVOLUTIONAL: dict[str, Callable[[], Workload]] = {
     "separable": lambda: supervised(Separable(), labelled(600, 18, 18, 3), 30, 4, 12),
     "autoencoder": autoencoder,
     "vgg": vgg,
 }
-ALL = SWEEPS | SINGLE | HELD_OUT
+ALL = SWEEPS | SINGLE | MORE_CONVOLUTIONAL
