@@ -85,7 +85,7 @@ def in_process(name: str, label: str, scale: int) -> None:
     jax.devices()
     contestant = prepare(label, work)
     calls = 3 if label in OTHERS else 1
-    print(json.dumps([timing.timed(contestant)[0] / share for _ in range(calls)]))
+    print(json.dumps([timing.first_call(contestant) / share for _ in range(calls)]))
 
 
 def first_call(name: str, label: str, scale: int) -> float:

@@ -1,5 +1,6 @@
 """Time contestants in turn, and print tables."""
 
+import gc
 import json
 import platform
 import statistics
@@ -21,6 +22,12 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, function())
     return time.perf_counter() - start, result
+
+
+def first_call(function: Callable[[], Any]) -> float:
+    """The seconds of a call that is not charged for collecting the garbage of the imports."""
+    gc.collect()
+    return timed(function)[0]
 
 
 def alternate(

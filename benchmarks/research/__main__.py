@@ -121,7 +121,7 @@ def main() -> None:
             importlib.import_module(module)
         jax.devices()
         (name,) = options.names
-        print(json.dumps(timing.timed(prepare(name, options.child, ALL[name]()))[0]))
+        print(json.dumps(timing.first_call(prepare(name, options.child, ALL[name]()))))
         return
 
     timing.print_machine()

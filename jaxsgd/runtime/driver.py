@@ -16,6 +16,7 @@ from jaxsgd.core.cache import in_modes, modes
 from jaxsgd.engines.choice import Choice
 from jaxsgd.engines.interface import Stage, TileFunction
 from jaxsgd.runtime import distributed
+from jaxsgd.runtime.groups import Group
 from jaxsgd.runtime.observers import Observer
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.strategies import Strategy
@@ -179,14 +180,19 @@ class _Driver:
 
     def _compilations(self, tasks: list[Task], devices: list[jax.Device]) -> Iterator[Job]:
         """A job for each stage of a program that has not run yet, so that they compile at once."""
+
+        def advance(group: Group, choice: Choice, device: jax.Device) -> None:
+            # The tile may need a trace of its own, during which the other stages can compile.
+            stage = group.program.advance_for(None, choice.tile, group.bound.scope)
+            self._kernel(choice, device, stage)
+
         for index, choice in dict.fromkeys(task[:2] for task in tasks):
             group = self._plan.groups[index]
             program = group.program
             if (choice.engine.name, choice.tile) not in program.pace:
-                hot = None
                 if not has_equal_intervals(group, devices[0]):
-                    hot = program.advance_for(None, choice.tile, group.bound.scope)
-                stages = hot, program.initialize, program.order, program.begin, program.finish
+                    yield functools.partial(advance, group, choice)
+                stages = program.initialize, program.order, program.begin, program.finish
                 yield from (functools.partial(self._kernel, choice, stage=x) for x in stages if x)
 
     def _run_task(self, task: Task, report: Callable[[Stretch], None], device: jax.Device) -> None:

@@ -1,6 +1,7 @@
 """The traced program of one group of runs."""
 
 import dataclasses
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -117,6 +118,7 @@ class Program:
         self.finish = self._stage(finish, [self.carry_axes, SHARED], [BY_RUN])
         self.order = _share(self._order(settings.sampler)) if settings.sampler else None
         self.advance = self._advance(scope, None, 0, False)
+        self._tracing_variant = threading.Lock()
         self._variants: dict[Hashable, Stage] = {(None, 0, False): self.advance}
 
         self.digests = {name: (part.digest(), sorted(part.read)) for name, part in parts.items()}
@@ -130,8 +132,9 @@ class Program:
         `scope` is that of the current call.
         """
         transposed = not (intervals or tile.lanes or self.recipe.is_single)
-        if (form := (intervals, tile.rows, transposed)) not in self._variants:
-            self._variants.setdefault(form, self._advance(scope, *form))
+        with self._tracing_variant:
+            if (form := (intervals, tile.rows, transposed)) not in self._variants:
+                self._variants[form] = self._advance(scope, *form)
         return self._variants[form]
 
     def _advance(
