@@ -19,7 +19,7 @@ _LONG_SECONDS = 5.0
 _NEGLIGIBLE = 0.01  # Of a run's work.
 _DOUBT = 1.5  # The models of the engines' speed cannot tell times within this factor apart.
 # Trials may take this share of a sweep. Each takes some seconds, and more for each operation.
-_TRIAL_SHARE, _TRIAL_SECONDS, _EQUATION_SECONDS, _MOST_RIVALS = 0.05, 1.0, 2e-3, 3
+_TRIAL_SHARE, _SETUP_SECONDS, _EQUATION_SECONDS, _MOST_RIVALS = 0.05, 1.0, 2e-3, 3
 
 
 class Choice(NamedTuple):
@@ -100,7 +100,7 @@ def worth_timing(
 ) -> Sequence[Choice]:
     """The first choice, and as many that may be faster as `steps` more steps repay trying."""
     best = choices[0].pace(cost, seeds, configs)
-    trial = _TRIAL_SECONDS + _EQUATION_SECONDS * cost.work.equations
+    trial = _SETUP_SECONDS + _EQUATION_SECONDS * cost.work.equations
     count = min(int(_TRIAL_SHARE * steps * best / trial), _MOST_RIVALS)
     return [x for x in choices[: 1 + count] if x.pace(cost, seeds, configs) <= _DOUBT * best]
 

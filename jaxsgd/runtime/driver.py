@@ -3,8 +3,10 @@
 import concurrent.futures
 import contextlib
 import functools
+import math
 import queue
 import signal
+import statistics
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -112,20 +114,26 @@ class _Driver:
 
     def time(self, tasks: list[Task]) -> float:
         """Run tasks of one choice for a moment, and return the seconds of one step of a tile."""
+        paces: list[float] = []
 
         def briefly(task: Task, device: jax.Device) -> None:
-            stretches = self._stretches(task, device)
-            next(stretches)
-            deadline = time.monotonic() + _TRIAL_SECONDS
-            next((x for x in stretches if time.monotonic() > deadline), None)
+            stretches, steps = self._stretches(task, device), 0
+            next(stretches)  # The first has the cost of setting up.
+            began = time.monotonic()
+            while time.monotonic() < began + _TRIAL_SECONDS and (stretch := next(stretches, None)):
+                steps += stretch.steps
+            if steps:  # Runs that have all ended at once say nothing.
+                paces.append((time.monotonic() - began) / steps)
 
-        index, (engine, _, tile) = tasks[0][:2]
-        trials = [functools.partial(briefly, task) for task in tasks]
-        for jobs in (list(self._compilations(tasks, engine.workers)), trials):
-            self._in_threads(list(jobs), [], engine.workers)
+        devices, trials = (
+            tasks[0].choice.engine.workers,
+            [functools.partial(briefly, x) for x in tasks],
+        )
+        for jobs in (self._compilations(tasks, devices), trials):
+            self._in_threads(list(jobs), [], devices)
             if self.error:
                 raise self.error
-        return self._plan.groups[index].program.pace[engine.name, tile]
+        return statistics.fmean(paces) if paces else math.inf
 
     def _hear(self, stretch: Stretch) -> None:
         group_runs = self._groups[stretch.task.group]

@@ -83,11 +83,11 @@ def _choose(
         choices = ranked({x.engine: x.reason for x in choices}, cost, *grid)
 
     def seconds(option: tuple[list[Choice], tuple[int, int]]) -> float:
-        return cost.steps * option[0][0].pace(cost, *grid) + _COMPILE_SECONDS * (
-            option[0] is choices
-        )
+        compiling = _COMPILE_SECONDS if option is fresh else 0
+        return compiling + cost.steps * option[0][0].pace(cost, *grid)
 
-    return min([(choices, whole), *earlier.values()], key=seconds)
+    fresh = choices, whole
+    return min([fresh, *earlier.values()], key=seconds)
 
 
 def _fastest(

@@ -73,7 +73,8 @@ def trials(monkeypatch):
 
     def rigged(self, tasks):
         timed.append(tasks[0].choice)
-        return time(self, tasks) * (tasks[0].choice.engine.name != "xla")
+        time(self, tasks)
+        return float(tasks[0].choice.engine.name != "xla")
 
     monkeypatch.setattr(choice, "_TRIAL_SHARE", 1e12)
     monkeypatch.setattr(choice, "_DOUBT", 1e12)
@@ -105,6 +106,7 @@ def test_the_fastest_rival_runs_and_a_store_keeps_to_it(trials, ran, tmp_path, m
     assert len(trials) == 3  # This process knows the verdict.
 
     CACHE.cache_clear()
+    monkeypatch.setattr("jaxsgd.runtime.tasks._COMPILE_SECONDS", -1e9)  # A new choice would tempt.
     ran.clear()
     resumed = sg.sweep(problem, space, store=tmp_path, **options)
     assert len(trials) == 3

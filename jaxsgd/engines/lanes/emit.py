@@ -49,7 +49,7 @@ class _Emitter:
 
         asm.when(asm.apply("eq", thread, ZERO), lead)
         if self._schedule.mode.threads > 1:
-            serve = f"void @serve(ptr %scratch, ptr %table, {thread})"
+            serve = f"void @serve(ptr %scratch, {thread})"
             asm.when(asm.apply("ne", thread, ZERO), lambda: asm.call(serve))
 
     def _run(self) -> None:
@@ -118,7 +118,7 @@ class _Emitter:
                 self._split_loop(part)
             elif isinstance(nest := part[0], Nest) and nest.split:
                 name = self._part(functools.partial(self._statements, part), ", i64 %piece")
-                last = (nest.grid[nest.split[0]] - 1) // nest.split[1]
+                last = (nest.grid[nest.split.axis] - 1) // nest.split.size
                 work = round(tiling.cycles(nest, self._schedule.mode))
                 self._asm.call(f"void @share(ptr {name}, {_PARAMETERS}, i64 {last}, i64 {work})")
             else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.dependencies import Dependencies
@@ -15,6 +16,21 @@ Placement = tuple[int, ...]  # For each axis of a node, the axis of the nest tha
 # A nest is one run of straight code, and the time to build it and to compile it grows with the
 # square of its length. The values of a longer one would not stay in registers anyway.
 _MOST_MEMBERS = 256
+
+
+class Fold(NamedTuple):
+    """A reduction's vectors run along `axis` of its extent, in chunks that may be padded."""
+
+    axis: int
+    chunk: int
+    is_padded: bool
+
+
+class Split(NamedTuple):
+    """Each thread takes a piece with `size` points of a nest's `axis`."""
+
+    axis: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -32,9 +48,8 @@ class Nest:
             Otherwise it is moved back to end at the edge.
         in_place: whether a stored member is written over an operand.
         packed: the bodies of the members that read a packed copy in place of an operand.
-        folded: for each reduction whose vectors run along an axis that it reduces, that axis,
-            its chunk, and whether that is padded.
-        split: the axis along which threads share the nest, and the points that each takes of it.
+        folded: the reductions whose vectors run along an axis that they reduce.
+        split: how threads share the nest, if they do.
     """
 
     shape: Shape
@@ -48,8 +63,8 @@ class Nest:
     is_padded: bool = False
     in_place: bool = False
     packed: dict[Map | Reduce, Expr] = field(default_factory=dict)
-    folded: dict[Reduce, tuple[int, int, bool]] = field(default_factory=dict)
-    split: tuple[int, int] | None = None
+    folded: dict[Reduce, Fold] = field(default_factory=dict)
+    split: Split | None = None
 
     def body(self, node: Map | Reduce) -> Expr:
         return self.packed.get(node, node.body)

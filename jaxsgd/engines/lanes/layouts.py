@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from jaxsgd.engines.cost import vector_axis
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import Expr
-from jaxsgd.engines.lanes.fusion import Nest
+from jaxsgd.engines.lanes.fusion import Fold, Nest
 from jaxsgd.engines.lanes.graph import Map, Node, Reduce, Scatter
 from jaxsgd.engines.lanes.mode import Mode
 
@@ -152,7 +152,7 @@ class Layouts:
             copy = math.inf
         return pieces * vectors / reuse, copy
 
-    def _fold(self, node: Reduce, loads: list[Expr], rival: float) -> tuple[int, int, bool] | None:
+    def _fold(self, node: Reduce, loads: list[Expr], rival: float) -> Fold | None:
         """How to run vectors along a reduced axis, if that takes fewer than `rival` cycles."""
         mode, tuning, options = self._mode, self._mode.target.tuning, []
         for k, size in enumerate(node.extent):
@@ -163,7 +163,7 @@ class Layouts:
                 vectors = math.prod(node.extent) // size * math.ceil(size / chunk)
                 each = vectors * max(len(loads), 1) / tuning.loads_per_cycle
                 each += 3 * tuning.shuffle_cycles * (1 - 1 / chunk)
-                options.append((math.prod(node.shape) * each, (k, chunk, is_padded)))
+                options.append((math.prod(node.shape) * each, Fold(k, chunk, is_padded)))
         cycles, fold = min(options, default=(math.inf, None))
         return fold if cycles < rival else None
 

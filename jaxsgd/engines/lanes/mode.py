@@ -29,9 +29,12 @@ class Mode(NamedTuple):
     def registers_of(self, node: Node, chunk: int = 1) -> int:
         return -(-self.bytes_of(node) * chunk // self.target.vector_bytes)
 
+    def room(self, lanes: int) -> int:
+        """How many elements one vector can hold, if each has so many lanes of 32 bits."""
+        return max(1, self.target.vector_bytes // (4 * lanes))
+
     def room_of(self, node: Node) -> int:
-        """How many elements of `node` one vector can hold, with all their lanes."""
-        return max(1, self.target.vector_bytes // (4 * self.lanes_of(node)))
+        return self.room(self.lanes_of(node))
 
     def chunk_of(self, node: Node, size: int) -> int:
         """How many neighbours along an axis of `size` go into a vector that stays inside it."""

@@ -147,7 +147,8 @@ class NestWriter:
         (axis, run, is_padded), lanes = self._nest.folded[node], values.mode.width
         rows = [part_of(point, k) for point in points for k in range(parts)]
         whole, left = divmod(node.extent[axis], run)
-        # The last chunk has padding, or else terms of the one before. Neither may count.
+        # The last chunk has padding, or else terms of the one before. Only the `left` terms that
+        # follow the whole chunks may count.
         last = whole * run if is_padded else node.extent[axis] - run
         is_new = asm.mask([0 <= last + k // lanes - whole * run < left for k in range(run * lanes)])
 

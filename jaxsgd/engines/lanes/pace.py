@@ -11,7 +11,7 @@ def block_seconds(cost: Cost, mode: Mode, rows: int) -> float:
     """The seconds of one step of a block, which takes `rows` at a time unless that is 0."""
     target, lanes, threads = mode
     work, tuning = cost.work, target.tuning
-    room = max(1, target.vector_bytes // (4 * lanes))
+    room = mode.room(lanes)
     registers = lanes * room * cost.itemsize / target.vector_bytes
     products, elements = work.vectors[:, CHUNKS.index(room)].tolist()
     parts = cost.rows / rows if rows else 1

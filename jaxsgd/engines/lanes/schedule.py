@@ -10,7 +10,9 @@ from jaxsgd.engines.lanes.graph import Input, LaneProgram, Node, Scatter
 from jaxsgd.engines.lanes.layouts import Layouts, is_dense
 from jaxsgd.engines.lanes.mode import Mode
 
-_OVERRUN = 4 * ALIGNMENT  # How far a padded chunk may read past the last array.
+# How far a read may go past the last array: by a padded chunk of 64-bit numbers, along both a
+# nest's axis and a folded one.
+_OVERRUN = 2 * 16 * 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,11 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
     layouts = Layouts(program.nodes, owner, arguments, mode)
 
     def prepare(nest: Nest) -> list[Nest]:
-        """Plans a nest, and returns the packed copies that must be made before it."""
+        """Plans a nest, and returns the packed copies that must be made before it.
+
+        Each step needs the one before. The chunk starts as wide as padding allows, and is narrowed
+        only if some array still lacks padding once the operands have been packed.
+        """
         layouts.orient(nest)
         nest.order = tuple(range(len(nest.shape)))
         nest.tile = nest.group = (1,) * len(nest.shape)
@@ -78,7 +84,7 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
         for node in nest.stored:
             visited = [nest.members[node].index(k) for k in nest.order]
             if nest.split:  # Each thread then writes one stretch of memory.
-                visited.sort(key=nest.members[node].index(nest.split[0]).__ne__)
+                visited.sort(key=nest.members[node].index(nest.split.axis).__ne__)
             if mode.room_of(node) > 1:
                 visited.sort(key=layouts.dense(node).__eq__)
             orders[owner(node)] = visited if node.varying else sorted(visited)
@@ -88,7 +94,7 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
     scatters = {s: _scatter_chunk(s, mode) for s, _ in events(statements) if isinstance(s, Scatter)}
     scratch_bytes = allocate(statements, buffers, mode.bytes_of)
-    scratch_bytes += _OVERRUN if 4 * mode.width < mode.target.vector_bytes else 0
+    scratch_bytes += _OVERRUN if mode.room(mode.width) > 1 else 0
     return KernelSchedule(mode, statements, arguments, buffers, scratch_bytes, scatters)
 
 

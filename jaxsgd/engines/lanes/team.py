@@ -5,17 +5,15 @@ mailbox of each helper. When it has done its own piece it takes back any that no
 So it never waits for a thread that the system is not running, unless that one is inside a piece.
 A piece gives the same bits whoever runs it, so helpers may come and go at any time.
 
-The mailboxes lie before the scratch memory, thread 0's last. A helper's has three words: its state,
-which is one of those below or else the function that is posted; the number of the block; and
-whether to leave. The leader's counts the work that has been done.
+The mailboxes lie before the scratch memory, thread 0's last. A helper's has four words: its state,
+which is one of those below or else the function that is posted; that function's block and table;
+and whether to leave. The leader's counts the work that has been done.
 """
 
-import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -23,9 +21,9 @@ from jaxsgd.engines import hardware
 
 _MAILBOX_BYTES = 128  # Two lines of the cache, since some processors fetch them in pairs.
 _IDLE, _BUSY = 0, 1
-_LEAVE = 2  # The number of that word.
+_LEAVE = 3  # The number of that word.
 _SPINS = 256  # After so many turns of a wait, a thread offers its core to others.
-_TRIAL_SECONDS, _SETTLED_SECONDS = 0.006, 0.15
+_PROBE_SECONDS, _SETTLED_SECONDS = 0.006, 0.15
 _WORKING: set["Team"] = set()  # The teams that are in a kernel now. They share the cores.
 
 SOURCE = f"""
@@ -43,12 +41,13 @@ spin:
     ret void
 }}
 
-define internal void @serve(ptr %scratch, ptr %table, i64 %thread) nounwind {{
+define internal void @serve(ptr %scratch, i64 %thread) nounwind {{
 entry:
     %boxes = getelementptr i8, ptr %scratch, i64 -{_MAILBOX_BYTES}
     %offset = mul i64 %thread, -{_MAILBOX_BYTES}
     %box = getelementptr i8, ptr %boxes, i64 %offset
     %where = getelementptr i8, ptr %box, i64 8
+    %which = getelementptr i8, ptr %box, i64 16
     %whether = getelementptr i8, ptr %box, i64 {8 * _LEAVE}
     br label %look
 look:
@@ -68,6 +67,7 @@ claim:
     br i1 %won, label %work, label %look
 work:
     %block = load i64, ptr %where
+    %table = load ptr, ptr %which
     %job = inttoptr i64 %state to ptr
     call void %job(ptr %scratch, ptr %table, i64 %block, i64 %thread)
     store atomic i64 {_IDLE}, ptr %box release, align 8
@@ -89,6 +89,8 @@ post:
     %i.box = getelementptr i8, ptr %boxes, i64 %i.offset
     %where = getelementptr i8, ptr %i.box, i64 8
     store i64 %block, ptr %where
+    %which = getelementptr i8, ptr %i.box, i64 16
+    store ptr %table, ptr %which
     store atomic i64 %posted, ptr %i.box release, align 8
     %i.next = sub i64 %i, 1
     %i.more = icmp ugt i64 %i, 1
@@ -150,35 +152,42 @@ class Team:
 
     def run(self, enter: Callable[[int], None]) -> None:
         """Calls `enter(0)` on this thread, and `enter(k)` on helper `k` whenever it is to serve."""
-        with contextlib.ExitStack() as stack:
-            _WORKING.add(self)
-            stack.callback(_WORKING.discard, self)
-            if (threads := len(self._mailboxes)) > 1:
-                pool = stack.enter_context(ThreadPoolExecutor(threads, "jaxsgd"))
-                stack.callback((done := threading.Event()).set)
-                pool.submit(self._supervise, functools.partial(pool.submit, enter), done)
-            enter(0)
+        # A bare lock says when the leader is done, since Ctrl-C could leave an `Event` half set.
+        supervisor = None
+        with (working := threading.Lock()):
+            try:
+                _WORKING.add(self)
+                if len(self._mailboxes) > 1:
+                    supervisor = threading.Thread(None, self._supervise, "jaxsgd", (enter, working))
+                    supervisor.start()
+                enter(0)
+            finally:
+                _WORKING.discard(self)
+        if supervisor:
+            supervisor.join()
 
-    def _supervise(self, start: Callable[[int], Future[None]], done: threading.Event) -> None:
+    def _supervise(self, enter: Callable[[int], None], working: threading.Lock) -> None:
         def speed(is_helped: bool, seconds: float) -> float:
-            threads = min(len(self._mailboxes), hardware.cores() // len(_WORKING))
+            threads = min(len(self._mailboxes), hardware.cores() // max(len(_WORKING), 1))
             self._mailboxes[1:, _LEAVE] = False
             try:
-                serving = [start(k) for k in range(1, threads if is_helped else 1)]
+                serving = [pool.submit(enter, k) for k in range(1, threads if is_helped else 1)]
                 began, work = time.perf_counter(), self._mailboxes[0, 0]
-                done.wait(seconds)
+                if working.acquire(timeout=seconds):
+                    working.release()
                 result = (self._mailboxes[0, 0] - work) / (time.perf_counter() - began)
             finally:
                 self._mailboxes[1:, _LEAVE] = True
             wait(serving)
             return result
 
-        while not done.is_set():
-            if (left := self._settled_until - time.perf_counter()) > 0:
-                speed(self._is_helped, left)
-                continue
-            helped, alone = speed(True, _TRIAL_SECONDS), speed(False, _TRIAL_SECONDS)
-            if not done.is_set():
-                # If no nest was finished with help, they are so large that it must pay.
-                self._is_helped = helped >= alone or not helped
-                self._settled_until = time.perf_counter() + _SETTLED_SECONDS
+        with ThreadPoolExecutor(len(self._mailboxes) - 1, "jaxsgd") as pool:
+            while working.locked():
+                if (left := self._settled_until - time.perf_counter()) > 0:
+                    speed(self._is_helped, left)
+                    continue
+                helped, alone = speed(True, _PROBE_SECONDS), speed(False, _PROBE_SECONDS)
+                if working.locked():
+                    # If no nest was finished with help, they are so large that it must pay.
+                    self._is_helped = helped >= alone or not helped
+                    self._settled_until = time.perf_counter() + _SETTLED_SECONDS

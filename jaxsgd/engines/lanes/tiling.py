@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxsgd.engines.lanes import expr as ex
 from jaxsgd.engines.lanes.expr import Expr
-from jaxsgd.engines.lanes.fusion import Nest
+from jaxsgd.engines.lanes.fusion import Nest, Split
 from jaxsgd.engines.lanes.graph import Node, Reduce, Shape
 from jaxsgd.engines.lanes.layouts import Layouts, is_copy
 from jaxsgd.engines.lanes.mode import Mode, round_down
@@ -18,7 +18,7 @@ _ROW_CHUNKS = 3
 _GROUP_REGISTERS = 8  # What one point of a long chain needs, with its share of the constants.
 
 
-class _Factor(NamedTuple):
+class _Operand(NamedTuple):
     """A load in a reduction: its registers, the nest's axes that move it, its pieces and bytes."""
 
     registers: int
@@ -56,7 +56,7 @@ def find_gathers(nest: Nest, mode: Mode) -> None:
         gathers = any(inner.param.varying for inner in load.loads)
         if gathers and [i for i in load.args if i.axes & along.axes] == [along] == [load.args[-1]]:
             nest.tiled.append(node)
-            run = min(round_down(nest.shape[-1]), mode.width, mode.target.vector_bytes // 4)
+            run = min(round_down(nest.shape[-1]), mode.width, mode.room(1))
             nest.tile, nest.chunk = (*nest.tile[:-1], run), 1
 
 
@@ -108,7 +108,7 @@ def _split(nest: Nest, threads: int) -> None:
     if allowed and threads > 1:
         axis = min(allowed, key=lambda k: max(_UNEVEN, -(-grid[k] // threads) * threads / grid[k]))
         size = max(-(-grid[axis] // threads), nest.tile[axis])
-        nest.split = (axis, size) if size < grid[axis] else None
+        nest.split = Split(axis, size) if size < grid[axis] else None
 
 
 def _tile_transposition(nest: Nest, layouts: Layouts) -> None:
@@ -131,28 +131,28 @@ def _tile_reductions(nest: Nest, mode: Mode, layouts: Layouts) -> None:
     at, loads = nest.members[node], nest.body(node).loads
     is_product = node.body.op == "mul" and len(loads) > 1
     # A folded reduction has an accumulator for each index of the nest's chunk.
-    parts, chunk = (nest.chunk, nest.folded[node][1]) if node in nest.folded else (1, nest.chunk)
+    parts, chunk = (nest.chunk, nest.folded[node].chunk) if node in nest.folded else (1, nest.chunk)
 
-    def factor(load: Expr) -> _Factor:
+    def operand(load: Expr) -> _Operand:
         axes = tuple(at[k] for k in range(rank) if load.axes >> k & 1)
         registers = mode.registers_of(load.param, chunk if load.param.varying else 1)
         size = mode.bytes_of(load.param) * (chunk if rank - 1 in axes else 1)
         if node in nest.folded:
-            return _Factor(registers * (parts if rank - 1 in axes else 1), axes, 0, 0)
+            return _Operand(registers * (parts if rank - 1 in axes else 1), axes, 0, 0)
         pieces = (chunk - 1) * layouts.is_scattered(load, at.index(rank - 1))
-        return _Factor(registers, axes, pieces, size)
+        return _Operand(registers, axes, pieces, size)
 
-    factors, unit = tuple(map(factor, loads)), parts * mode.registers_of(node, chunk)
+    operands, unit = tuple(map(operand, loads)), parts * mode.registers_of(node, chunk)
     most = tuning.product_tile if is_product else tuning.reduction_tile
     most = max(1, min(most // parts, mode.target.registers // unit))
     nest.tile = _best_tile(
-        _own_grid(nest), most, unit, factors, math.prod(node.extent) * is_product, mode.target
+        _own_grid(nest), most, unit, operands, math.prod(node.extent) * is_product, mode.target
     )
     sizes = [size * (nest.chunk if k == rank - 1 else 1) for k, size in enumerate(nest.tile)]
 
     def traffic(axis: int) -> int:
         """The bytes that must be fetched anew at each step along `axis`."""
-        moved = [(x.param, f.axes) for x, f in zip(loads, factors, strict=True) if axis in f.axes]
+        moved = [(x.param, f.axes) for x, f in zip(loads, operands, strict=True) if axis in f.axes]
         return sum(mode.bytes_of(x) * math.prod(sizes[k] for k in axes) for x, axes in moved)
 
     nest.order = tuple(sorted(nest.order, key=traffic, reverse=True))
@@ -160,7 +160,7 @@ def _tile_reductions(nest: Nest, mode: Mode, layouts: Layouts) -> None:
 
 @functools.lru_cache(1024)
 def _best_tile(
-    grid: Shape, most: int, unit: int, factors: tuple[_Factor, ...], terms: int, target: Target
+    grid: Shape, most: int, unit: int, operands: tuple[_Operand, ...], terms: int, target: Target
 ) -> Shape:
     """`unit` is the number of registers that one point accumulates in.
 
@@ -169,13 +169,13 @@ def _best_tile(
     tuning = target.tuning
 
     def predicted(tile: Shape) -> float:
-        counts = [x.registers * math.prod(tile[k] for k in x.axes) for x in factors]
-        pieces = sum(x.pieces * count for x, count in zip(factors, counts, strict=True))
+        counts = [x.registers * math.prod(tile[k] for k in x.axes) for x in operands]
+        pieces = sum(x.pieces * count for x, count in zip(operands, counts, strict=True))
         accumulators = unit * math.prod(tile)
         # The smaller side of a product stays in registers while the other streams past it.
         if accumulators + min(counts, default=0) * bool(terms) + unit > target.registers:
             return math.inf
-        size = sum(x.size * math.prod(tile[k] for k in x.axes) for x in factors)
+        size = sum(x.size * math.prod(tile[k] for k in x.axes) for x in operands)
         busiest = max(
             size / tuning.l2_bytes_per_cycle if size * terms > tuning.panel_bytes else 0,
             (accumulators + pieces) / tuning.operations_per_cycle,
@@ -218,10 +218,12 @@ def _group(nest: Nest, mode: Mode) -> None:
 
     def fits(axis: int, size: int) -> bool:
         tile = nest.tile[axis] if nest.tiled else size
-        # A group at an edge finishes some points again, which an update in place must not do.
         is_even = not (grid[axis] % tile or nest.grid[axis] % tile)
         is_even &= axis < len(grid) - 1 or not nest.overlaps
-        return not tile % size and (is_even or (not nest.in_place and grid[axis] >= 4 * size))
+        # Otherwise the group at the edge finishes some points again. An update in place must not,
+        # and nor may one thread finish another's points, since it might round them differently.
+        may_repeat = not nest.in_place and grid[axis] == nest.grid[axis] >= 4 * size
+        return not tile % size and (is_even or may_repeat)
 
     options = [(n, k) for n in range(2, most + 1) for k in range(len(grid)) if fits(k, n)]
     if options:

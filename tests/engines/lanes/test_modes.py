@@ -143,7 +143,7 @@ def test_the_bits_do_not_depend_on_which_helpers_take_part(threads, monkeypatch)
     mode = Mode(dataclasses.replace(host(), tuning=EAGER), 1, threads)
     args, before = arrays(40, 37, 50, 21), threading.active_count()
     program = program_of(layers, args, [True] * 3)
-    monkeypatch.setattr(team, "_TRIAL_SECONDS", 1e-4)
+    monkeypatch.setattr(team, "_PROBE_SECONDS", 1e-4)
     monkeypatch.setattr(team, "_SETTLED_SECONDS", 1e-4)
     results = []
     for cores in (1, threads):
@@ -151,6 +151,17 @@ def test_the_bits_do_not_depend_on_which_helpers_take_part(threads, monkeypatch)
         results.append(in_mode(program, args, [True] * 3, mode))
     jax.tree.map(np.testing.assert_array_equal, *results)
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_no_two_threads_finish_the_same_point(threads):
+    mode = Mode(ONE.target, 1, threads)
+    for rows in (15, 47, 241):
+        plan, _ = plan_of(lambda x, w: jnp.tanh(x @ w) @ w.T, (rows, 47), (47, 47), mode=mode)
+        other, _ = plan_of(lambda x: jnp.tanh(x[::-1]), (rows, 480), mode=mode)
+        for nest, _ in events([*plan.statements, *other.statements]):
+            if isinstance(nest, Nest) and nest.split and nest.group[k := nest.split.axis] > 1:
+                assert nest.grid[k] % nest.tile[k] == nest.split.size % nest.tile[k] == 0
 
 
 def test_helpers_serve_only_on_cores_that_no_other_team_has(monkeypatch):
