@@ -57,7 +57,8 @@ def choose(
     )
     (xla,) = ranked({build(): "requested"}, cost, seeds, configs)
     rival = xla.pace(cost, seeds, configs)
-    if cost.work.convolves or rival * cost.steps > _LONG_SECONDS:
+    is_long = rival * cost.steps > _LONG_SECONDS
+    if cost.work.convolves or is_long:
         xla = xla._replace(engine=build(level=3))
     if name == "xla":
         return [xla]
@@ -72,8 +73,12 @@ def choose(
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
     from jaxsgd.engines.lanes.graph import Unsupported
 
+    minor = _NEGLIGIBLE / 4 if is_long else 2 * _NEGLIGIBLE  # A short group mostly compiles.
     try:
-        lanes: Engine = LaneEngine(XlaEngine(jax.local_devices(backend="cpu")[:1]))
+        lanes: Engine = LaneEngine(
+            XlaEngine(jax.local_devices(backend="cpu")[:1]),
+            minor * cost.steps * cost.work.size,
+        )
         reasons = {lanes: "requested"}
         if name == "auto":
             reasons[lanes] = "supported, and expected to be faster"

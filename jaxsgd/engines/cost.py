@@ -34,6 +34,10 @@ class Work(NamedTuple):
     is_open: bool = False
     vectors: np.ndarray = np.zeros((2, len(CHUNKS)))
 
+    @property
+    def size(self) -> float:
+        return self.products + self.elements
+
     def then(self, other: "Work", times: float = 1) -> "Work":
         """This work, and `other` so many `times`."""
         return Work(

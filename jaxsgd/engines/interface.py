@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxsgd.engines.cost import Cost
+from jaxsgd.engines.cost import Cost, count_work
 
 TileFunction = Callable[..., Sequence[Any]]
 
@@ -81,6 +81,13 @@ class Engine(Protocol):
 
     def place(self, array: Any, device: jax.Device) -> Any:
         """Put an array that many calls will read where the kernels want it."""
+
+
+def is_minor(stage: Stage, negligible: float) -> bool:
+    """Whether a stage runs once, and has less work than is `negligible`."""
+    if stage.once and "work" not in stage.compiled:
+        stage.compiled["work"] = count_work(stage.jaxpr.jaxpr).size
+    return stage.once and stage.compiled["work"] < negligible
 
 
 def grid_pace(engine: Engine, cost: Cost, tile: Tile, seeds: int, configs: int) -> float:

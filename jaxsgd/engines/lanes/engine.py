@@ -18,6 +18,7 @@ from jaxsgd.engines.interface import (
     TileFunction,
     even_tile,
     grid_pace,
+    is_minor,
 )
 from jaxsgd.engines.lanes import kernel
 from jaxsgd.engines.lanes.mode import WIDTHS, Mode
@@ -40,11 +41,13 @@ class LaneEngine:
 
     Args:
         fallback: Runs a stage that the lane compiler does not support, such as a rare initializer.
+        negligible: A stage that runs once and does less work than this is not optimized.
     """
 
     name = "lanes"
 
-    def __init__(self, fallback: Engine) -> None:
+    def __init__(self, fallback: Engine, negligible: float = 0) -> None:
+        self._negligible = negligible
         self._fallback, self._target = fallback, host()
         self.workers = fallback.workers[:1] * hardware.cores()
 
@@ -95,9 +98,10 @@ class LaneEngine:
             program = translate(stage, tile)
         except Unsupported:
             return self._fallback.compile(stage, tile, device)
-        # Only the steps repay helpers, and the rows of a segment are the same for every lane.
-        is_steps = not stage.once and any(axes.config for axes in stage.outputs)
-        mode = Mode(self._target, tile.lanes, tile.threads if is_steps else 1)
+        by_config = any(axes.config for axes in stage.outputs)
+        mode = Mode(self._target, tile.lanes, tile.threads if by_config and not stage.once else 1)
+        if is_minor(stage, self._negligible if by_config else math.inf):
+            mode = mode._replace(target=self._target.hurried())
         if (key := (self.name, id(program), mode)) not in stage.compiled:
             stage.compiled[key] = kernel.Kernel(program, mode)
         return functools.partial(_call, stage.compiled[key], stage, _Blocks(stage, tile))

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import platform
+import sys
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -14,9 +15,6 @@ from jaxsgd.engines.lanes.graph import Unsupported
 from jaxsgd.engines.lanes.tuning import Tuning
 
 Entry = Callable[[int, object, int, int], None]
-
-# LLVM's code generation level. No IR passes run: the emitter folds, shares and hoists by itself.
-_CODEGEN_LEVEL = 2
 
 
 class _Architecture(NamedTuple):
@@ -107,6 +105,11 @@ class Target:
         registers = 32 if size == 64 or _ARCHITECTURES[machine] is _ARM else 16
         return cls(machine, cpu, features, size, registers, hardware.cache_bytes())
 
+    def hurried(self) -> Self:
+        """The same, for code that hardly runs. It compiles three times as fast, and runs slowly."""
+        tuning = self.tuning._replace(codegen_level=0, hot_depth=sys.maxsize)
+        return dataclasses.replace(self, tuning=tuning)
+
     def load(self, source: str) -> Entry:
         """Compiles IR that defines `@main`, to a function that calls it with the GIL released."""
         # llvmlite's own memory manager keeps the code within reach of its constants.
@@ -128,7 +131,7 @@ class Target:
         module = llvm.parse_assembly(source + _ENTRY.format(**architecture._asdict()))
         module.verify()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            self.cpu, self.features, opt=_CODEGEN_LEVEL, jit=True, **architecture.options
+            self.cpu, self.features, opt=self.tuning.codegen_level, jit=True, **architecture.options
         )
         return module, machine
 

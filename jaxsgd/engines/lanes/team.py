@@ -158,7 +158,9 @@ class Team:
             try:
                 _WORKING.add(self)
                 if len(self._mailboxes) > 1:
-                    supervisor = threading.Thread(None, self._supervise, "jaxsgd", (enter, working))
+                    supervisor = threading.Thread(
+                        target=self._supervise, args=(enter, working), daemon=True
+                    )
                     supervisor.start()
                 enter(0)
             finally:

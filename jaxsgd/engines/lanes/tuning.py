@@ -6,6 +6,9 @@ from typing import NamedTuple
 class Tuning(NamedTuple):
     """The defaults were fitted on Zen 5. Counts of cycles are for whole registers of any size."""
 
+    # LLVM's level. No IR passes run, since the emitter folds, shares and hoists by itself.
+    codegen_level: int = 2
+
     # Register tiles. Each cycle the core starts so many operations and so many loads, and an
     # accumulator is ready again after a latency.
     operations_per_cycle: float = 2

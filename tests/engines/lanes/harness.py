@@ -25,10 +25,14 @@ TARGETS = [host()] + [
 
 
 def _modes(target):
-    """One run, a few, a vector of them and two vectors: as tuned, and eager on three threads."""
+    """One run, a few, a vector of them and two vectors: as tuned, and eager on three threads.
+
+    Code that hardly runs is compiled in a hurry, which takes other ways through LLVM.
+    """
     room, eager = target.vector_bytes // 4, dataclasses.replace(target, tuning=EAGER)
     for width in sorted({1, 2, room // 2, room, 2 * room}):
         yield from (Mode(target, width), Mode(eager, width, 3))
+    yield from (Mode(target.hurried(), width) for width in (1, room))
 
 
 MODES = [mode for target in TARGETS for mode in _modes(target)]
