@@ -17,6 +17,7 @@ _ARRAY_BYTES, _STATE_BYTES = 2**24, 2**25
 # A group that takes longer gets XLA's full optimization, and so does a convolution, which needs it.
 _LONG_SECONDS = 5.0
 _NEGLIGIBLE = 0.01  # Of a run's work.
+_TINY = 3e6  # Multiply-adds and other elements.
 _DOUBT = 1.5  # The models of the engines' speed cannot tell times within this factor apart.
 # Trials may take this share of a sweep. Each takes some seconds, and more for each operation.
 _TRIAL_SHARE, _SETUP_SECONDS, _EQUATION_SECONDS, _MOST_RIVALS = 0.05, 1.0, 2e-3, 3
@@ -73,11 +74,13 @@ def choose(
     from jaxsgd.engines.lanes.engine import LaneEngine, translate
     from jaxsgd.engines.lanes.graph import Unsupported
 
-    minor = _NEGLIGIBLE / 4 if is_long else 2 * _NEGLIGIBLE  # A short group mostly compiles.
+    # Unoptimized lanes are seven times as slow, so that suits only a short group's tiny stages.
+    whole = cost.steps * cost.work.size
+    minor = max(_NEGLIGIBLE / 20 * whole, 0 if is_long else min(2 * _NEGLIGIBLE * whole, _TINY))
     try:
         lanes: Engine = LaneEngine(
             XlaEngine(jax.local_devices(backend="cpu")[:1]),
-            minor * cost.steps * cost.work.size,
+            minor,
         )
         reasons = {lanes: "requested"}
         if name == "auto":

@@ -64,6 +64,8 @@ class Cost(NamedTuple):
         batch_bytes: One batch, which the configurations of a seed share.
         feed_bytes: The row numbers of one segment, which they share too.
         rows: Those of a batch, if its gradient can be taken a few rows at a time in one pass.
+        looped: The elements that a step's inner loops make whatever its rows, as a recurrent
+            net does in the gradients of its weights.
         state_bytes: The part of `live_bytes` that does not shrink with fewer rows.
     """
 
@@ -76,6 +78,7 @@ class Cost(NamedTuple):
     batch_bytes: int
     feed_bytes: int
     rows: int
+    looped: float
     state_bytes: int
 
 
@@ -101,6 +104,19 @@ def count_work(jaxpr: Jaxpr) -> Work:
         if is_work:
             own = own._replace(vectors=np.outer(counts, _vectors_per_element(_grid(equation))))
         total = total.then(own)
+    return total
+
+
+def count_looped(jaxpr: Jaxpr, rows: int, passes: int = 0) -> float:
+    """The elements of arrays that scans make in each of their `passes`, with no axis of `rows`."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        inside = max(passes, 1) * equation.params["length"] if name == "scan" else passes
+        total += sum(count_looped(body, rows, inside) for body in inner)
+        if not inner and name not in _VIEWS:
+            shapes = (getattr(var.aval, "shape", ()) for var in equation.outvars)
+            total += passes * sum(math.prod(shape) for shape in shapes if rows not in shape)
     return total
 
 

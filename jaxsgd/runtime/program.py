@@ -15,7 +15,7 @@ from jaxsgd.core.fingerprint import digest, fingerprint, outline
 from jaxsgd.core.jaxprs import Graph, nbytes
 from jaxsgd.core.tracing import Scope
 from jaxsgd.core.trees import PyTree
-from jaxsgd.engines.cost import Cost, count_work
+from jaxsgd.engines.cost import Cost, count_looped, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage, Tile
 from jaxsgd.runtime.stages import Marks, Traced, trace
 from jaxsgd.storage.layout import Layout
@@ -286,6 +286,7 @@ class Program:
             batch_bytes=batch.nbytes if sampler else 0,
             feed_bytes=4 * (self.max_steps + 1) * sampler.batch_size if sampler else 0,
             rows=rows,
+            looped=count_looped(parts["loss"].jaxpr.jaxpr, rows) if rows else 0,
             state_bytes=self.carry.nbytes,
         )
 

@@ -80,7 +80,8 @@ class _Emitter:
                     values.store(values.registers[node], node, (), (), {})
 
     def _nest(self, nest: Nest) -> None:
-        NestWriter(self._values, nest).write()
+        if not nest.is_blank:
+            NestWriter(self._values, nest).write()
 
     def _loop(self, loop: Loop) -> None:
         scalars, values = [carry for carry in loop.carries if not carry.shape], self._values
@@ -96,17 +97,17 @@ class _Emitter:
         values.registers.update((node, last[node.carry]) for node in loop.finals if not node.shape)
 
     def _scatter(self, node: Scatter) -> None:
-        run, values = self._schedule.scatter_chunks[node], self._values
+        (run, length), values = self._schedule.scatter_chunks[node], self._values
 
         def write(counters: list[Operand], _: list[Operand]) -> None:
             point, known = [Position(i) for i in counters], Known()
             if run > 1:
-                point[-1] = values.chunk_at(counters[-1], 0, node.extent[-1], run, node)
+                point[-1] = values.chunk_at(counters[-1], 0, length, run, node)
             value = values.value(node.body, point, known)
             values.store(value, node.target, node.index, point, known)
 
         values.changing = node.target
-        chunks = [-(-size // run) for size in node.extent[-1:]]
+        chunks = [-(-length // run)] if node.extent else []
         self._asm.count(ranges([*node.extent[:-1], *chunks]), write)
         values.changing = None
 

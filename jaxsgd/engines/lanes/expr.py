@@ -101,6 +101,11 @@ def const(value: Any, dtype: np.dtype = INDEX) -> Expr:
     return _intern("const", dtype, (), scalar, scalar.tobytes())
 
 
+def blank(dtype: np.dtype) -> Expr:
+    """A zero that is sure to be overwritten, so that an array of them need not be filled in."""
+    return _intern("const", dtype, (), dtype.type(0), "blank")
+
+
 def axis(position: int, size: int) -> Expr:
     """The index along one axis, which runs from 0 to `size - 1`."""
     return _intern("axis", INDEX, (), (position, size), (position, size)) if size > 1 else const(0)

@@ -70,6 +70,11 @@ class Nest:
         return self.packed.get(node, node.body)
 
     @property
+    def is_blank(self) -> bool:
+        """Whether it only claims memory, which later statements fill."""
+        return bool(self.shape) and all(x.body is ex.blank(x.dtype) for x in self.members)
+
+    @property
     def overlaps(self) -> bool:
         """Whether the last chunk has some points of the one before."""
         return self.chunk > 1 and not self.is_padded and self.shape[-1] % self.chunk > 0

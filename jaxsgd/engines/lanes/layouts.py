@@ -49,18 +49,30 @@ class Layouts:
         self._packs: dict[tuple[Expr, tuple[int, ...]], Map] = {}
         self._dense: dict[Node, int] = {}
         kept = {*self._fixed, *(owner(node) for node in nodes if isinstance(node, Scatter))}
-        free = {}
-        for node in nodes:
-            if node.varying and len(node.shape) > 1 and owner(node) is node and node not in kept:
-                axes = range(len(node.shape))
-                if vector_axis(node.shape, mode.room_of(node), axes) != axes[-1]:
-                    free[node] = list(axes)
-        # An axis that some reader picks single places from would make poor vectors for it.
-        for load in (load for node in nodes if free for load in node.loads):
-            if axes_left := free.get(owner(load.param)):
-                axes_left[:] = [k for k in axes_left if _slides(load.args[k])]
-        for node, allowed in free.items():
-            self._dense[node] = vector_axis(node.shape, mode.room_of(node), allowed)
+        readers: dict[Node, list[tuple[Node, Expr]]] = {
+            node: []
+            for node in nodes
+            if node.varying and len(node.shape) > 1 and mode.room_of(node) > 1
+            if owner(node) is node and node not in kept
+        }
+        for reader in nodes if readers else ():
+            for load in reader.loads:
+                readers.get(owner(load.param), []).append((reader, load))
+        for node, reads in readers.items():
+            # An axis that some reader picks single places from would make poor vectors for it.
+            axes = (k for k in range(len(node.shape)) if all(_slides(x.args[k]) for _, x in reads))
+            self._dense[node] = vector_axis(node.shape, mode.room_of(node), axes)
+        for node, reads in readers.items():
+            if isinstance(node, Reduce) and (axis := self._wanted_axis(reads)) is not None:
+                self._dense[node] = axis
+
+    def _wanted_axis(self, reads: list[tuple[Node, Expr]]) -> int | None:
+        """The axis that maps alone read an array along, if they agree. A reduction can make any."""
+        wanted: set[int | None] = set()
+        for reader, load in reads:
+            axes = range(len(load.args)) if isinstance(reader, Map) and reader.shape else ()
+            wanted.add(next((k for k in axes if is_dense(load.args, self.dense(reader), k)), None))
+        return wanted.pop() if len(wanted) == 1 else None
 
     def dense(self, node: Node) -> int:
         return self._dense.get(self._owner(node), len(node.shape) - 1)
@@ -102,7 +114,7 @@ class Layouts:
             # An axis that is shorter than its chunk needs padding, which the caller's arrays lack.
             is_short = nest.chunk > 1 and nest.chunk > nest.shape[-1]
             for load in loads:
-                if self._may_overrun(load, axis) if is_short else not self.is_scattered(load, axis):
+                if self.may_overrun(load, axis) if is_short else not self.is_scattered(load, axis):
                     continue
                 pieces, copy = self._cycles(node, load, sizes, nest.chunk, vectors)
                 cycles += min(pieces, copy)
@@ -124,12 +136,12 @@ class Layouts:
             accesses += [(x, at) for x in nest.body(node).loads if x.param not in nest.members]
         last = len(nest.shape) - 1
         nest.is_padded = nest.stored[0].varying and all(
-            self._may_overrun(load, at.index(last)) for load, at in accesses
+            self.may_overrun(load, at.index(last)) for load, at in accesses
         )
         if not nest.is_padded:
             nest.chunk = self._mode.chunk_of(nest.stored[0], nest.shape[-1])
 
-    def _may_overrun(self, load: Expr, axis: int) -> bool:
+    def may_overrun(self, load: Expr, axis: int) -> bool:
         """Whether a vector along `axis` may go past its end. In the scratch that does no harm."""
         is_ours = self._owner(load.param) not in self._fixed
         return not load.axes >> axis & 1 or (is_ours and not self.is_scattered(load, axis))
@@ -158,7 +170,7 @@ class Layouts:
         for k, size in enumerate(node.extent):
             axis = len(node.shape) + k
             if not any(self.is_scattered(load, axis) for load in loads):
-                is_padded = all(self._may_overrun(load, axis) for load in loads)
+                is_padded = all(self.may_overrun(load, axis) for load in loads)
                 chunk = (mode.padded_chunk_of if is_padded else mode.chunk_of)(node, size)
                 vectors = math.prod(node.extent) // size * math.ceil(size / chunk)
                 each = vectors * max(len(loads), 1) / tuning.loads_per_cycle

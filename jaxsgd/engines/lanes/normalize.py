@@ -290,7 +290,7 @@ class _Translator:
     def _scan(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         g, length = self.g, eqn.params["length"]
         fixed, first, xs = scan_operands(eqn.params, args)
-        ys = [full(shape, 0, dtype) for shape, dtype in (_out(v.aval) for v in eqn.outvars)]
+        ys = [Array(x.shape, ex.blank(x.dtype)) for x in (_out(v.aval) for v in eqn.outvars)]
 
         def step(state: list[Array]) -> list[Array]:
             (_, done), carried, ys = split(state, 2, len(first))

@@ -25,7 +25,8 @@ def block_seconds(cost: Cost, mode: Mode, rows: int) -> float:
     seconds = products * tuning.product_seconds * slowdown(*tuning.product_slowdown)
     seconds += elements * tuning.element_seconds * slowdown(*tuning.element_slowdown)
     seconds *= registers * (1 + tuning.narrow * (room - 1) * work.convolves)
-    seconds += (parts - 1) * tuning.part_seconds * lanes * cost.state_bytes / target.vector_bytes
+    again = lanes * (cost.state_bytes + 3 * cost.itemsize * cost.looped) / target.vector_bytes
+    seconds += (parts - 1) * tuning.part_seconds * again
     seconds += parts * work.equations * tuning.equation_seconds
     seconds += cost.batch_bytes * tuning.batch_seconds
     seconds *= 1 + tuning.wide * math.log2(max(1, registers))

@@ -24,7 +24,7 @@ class KernelSchedule:
     arguments: list[Node]
     buffers: dict[Node, Buffer]
     scratch_bytes: int
-    scatter_chunks: dict[Scatter, int]
+    scatter_chunks: dict[Scatter, tuple[int, int]]
 
 
 def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
@@ -92,23 +92,33 @@ def schedule(program: LaneProgram, mode: Mode) -> KernelSchedule:
     buffers = {node: _buffer(node, order, mode) for node, order in orders.items()}
     buffers |= {x: _buffer(x, range(len(x.shape)), mode, k) for k, x in enumerate(arguments)}
     buffers |= {node: buffers[owner(node)] for node in fusion.shares if node.shape}
-    scatters = {s: _scatter_chunk(s, mode) for s, _ in events(statements) if isinstance(s, Scatter)}
+    scatters = {
+        s: _scatter_chunk(s, mode, layouts) for s, _ in events(statements) if isinstance(s, Scatter)
+    }
     scratch_bytes = allocate(statements, buffers, mode.bytes_of)
     scratch_bytes += _OVERRUN if mode.room(mode.width) > 1 else 0
     return KernelSchedule(mode, statements, arguments, buffers, scratch_bytes, scatters)
 
 
-def _scatter_chunk(node: Scatter, mode: Mode) -> int:
-    """A scatter of rows may write a chunk at a time, if each element reads only its own place."""
-    last = len(node.extent) - 1
+def _scatter_chunk(node: Scatter, mode: Mode, layouts: Layouts) -> tuple[int, int]:
+    """How many elements of a row a scatter writes at a time, and the row's length with padding.
+
+    It may write chunks only if each element reads no place but its own.
+    """
+    if not node.extent:
+        return 1, 1
+    last, size = len(node.extent) - 1, node.extent[-1]
     own = [load for load in node.body.loads if load.param is node.target]
-    if last < 0 or any(x.args != node.index for x in own):
-        return 1
-    if not is_dense(node.index, last, len(node.shape) - 1):
-        return 1
-    size = node.extent[last]
+    if any(x.args != node.index for x in own) or not is_dense(
+        node.index, last, len(node.shape) - 1
+    ):
+        return 1, size
+    is_whole_row = node.varying and size == node.shape[-1]
+    if is_whole_row and all(layouts.may_overrun(load, last) for load in node.loads):
+        chunk = mode.padded_chunk_of(node, size)
+        return chunk, -(-size // chunk) * chunk
     # The last chunk overlaps the one before, which would add to some elements twice.
-    return mode.chunk_of(node, size & -size if own else size)
+    return mode.chunk_of(node, size & -size if own else size), size
 
 
 def _buffer(node: Node, order: Sequence[int], mode: Mode, argument: int | None = None) -> Buffer:

@@ -63,7 +63,7 @@ def find_gathers(nest: Nest, mode: Mode) -> None:
 def cut(nest: Nest, mode: Mode, layouts: Layouts) -> None:
     """Chooses the split, the tile, the order of the loops and the group."""
     first = next(iter(nest.members))
-    if not nest.shape:
+    if not nest.shape or nest.is_blank:
         return
     is_hot = first.block.depth >= mode.target.tuning.hot_depth
     if mode.threads > 1 and is_hot:

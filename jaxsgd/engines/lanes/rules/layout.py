@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxsgd.engines.lanes import expr as ex
-from jaxsgd.engines.lanes.expr import Expr
+from jaxsgd.engines.lanes.expr import INDEX, Expr
 from jaxsgd.engines.lanes.graph import Array, Builder, Index, Shape, full
 from jaxsgd.engines.lanes.rules.table import Dims, Out, rule
 
@@ -67,9 +69,11 @@ def _reshape(g: Builder, out: Out, x: Array, *, dimensions: Dims | None = None) 
                 end += 1
             if math.prod(out.shape[taken:end]) == math.prod(run):
                 flat, taken = flatten(i[taken:end], out.shape[taken:end]), end
+                if max(run) < math.prod(run) < 2**32:
+                    flat = flat.astype(np.uint32)  # Processors divide vectors of these much faster.
                 for k, size in enumerate(run):
                     digit = flat / math.prod(run[k + 1 :])
-                    source.append(digit % size if k else digit)
+                    source.append((digit % size if k else digit).astype(INDEX))
         return x[source]
 
     return g.map(out.shape, element)
@@ -131,7 +135,7 @@ def unstack(g: Builder, out: Out, x: Array, *, axis: int) -> list[Array]:
 
 @rule("stack")
 def _stack(g: Builder, out: Out, *parts: Array, axis: int) -> Array:
-    result = _empty(g, out)
+    result = Array(out.shape, ex.blank(out.dtype))
     for k, part in enumerate(parts):
         result = put(g, result, axis, ex.const(k), part)
     return result
@@ -139,7 +143,7 @@ def _stack(g: Builder, out: Out, *parts: Array, axis: int) -> Array:
 
 @rule("concatenate")
 def _concatenate(g: Builder, out: Out, *parts: Array, dimension: int) -> Array:
-    result, starts = _empty(g, out), [0] * len(out.shape)
+    result, starts = Array(out.shape, ex.blank(out.dtype)), [0] * len(out.shape)
     for part in parts:
         result = paste(g, result, part, starts)
         starts[dimension] += part.shape[dimension]
