@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxsgd as sg
 from benchmarks import peers, sweeps, timing
-from benchmarks.research import held_out, models
+from benchmarks.research import architectures, models
 from benchmarks.workloads import Workload
 from jaxsgd.engines.cost import count_work
 
@@ -31,9 +31,9 @@ SETS = {
     "nine sweeps": models.SWEEPS,
     "single runs": models.SINGLE,
     "more convolutional": models.MORE_CONVOLUTIONAL,
-    "held out": held_out.HELD_OUT,
+    "odd sizes": architectures.ODD,
 }
-ALL = models.ALL | held_out.HELD_OUT
+ALL = models.ALL | architectures.ODD
 _TRIAL_STEPS = 40
 
 

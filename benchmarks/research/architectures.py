@@ -1,4 +1,4 @@
-"""Workloads chosen without a look at the engines: other architectures, odd sizes, random data."""
+"""More architectures, with odd sizes. The data is random."""
 
 from collections.abc import Callable
 from typing import Any
@@ -173,7 +173,7 @@ def towers() -> Workload:
     return grid(TwoTowers, loss, (x, y), 50, 1, 1, optax.lion)
 
 
-HELD_OUT: dict[str, Callable[[], Workload]] = {
+ODD: dict[str, Callable[[], Workload]] = {
     "mixer": lambda: supervised(Mixer(), labelled(480, 35, 35, 3), 48, 7, 3, make=optax.lamb),
     "lstm": lambda: supervised(CharLstm(), text(300, 45, 83), 20, 4, 5, make=optax.rmsprop),
     "graph": graph,
