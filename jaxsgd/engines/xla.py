@@ -21,11 +21,11 @@ _ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 # The seconds to launch one operation; then multiply-adds and other elements per second.
-_CPU_SPEED, _ACCELERATOR_SPEED = (3e-7, 9e10, 2.7e10), (3e-7, 3e12, 1e11)
+_CPU_SPEED, _ACCELERATOR_SPEED = (9e-7, 9e10, 2e10), (3e-7, 3e12, 1e11)
 _STEP_SECONDS = {True: 2e-6, False: 2e-5}  # The least for a step, by whether it is on a CPU.
 _CONVOLUTION_SLOWDOWN = 5.0
-# XLA can use one more core for each so many seconds of a step, at this share of a core's speed.
-_CORE_SECONDS, _CORE_SHARE = 1e-4, 0.55
+# XLA uses one more core for each so many seconds of a mean operation, at a share of its speed.
+_CORE_SECONDS, _CORE_SHARE = 4e-6, 0.55
 _CACHE_SHARE = 2.0
 _MAX_CPU_RUNS = 2048
 _DEVICE_SHARE = 0.5
@@ -79,7 +79,7 @@ class XlaEngine:
         seconds = cost.work.products / products + cost.work.elements / elements
         seconds *= tile.seeds * tile.configs * cost.itemsize / 4
         if self._on_cpu:
-            cores = min(self._cores, 1 + seconds // _CORE_SECONDS)
+            cores = min(self._cores, 1 + seconds / max(cost.work.equations, 1) // _CORE_SECONDS)
             seconds /= 1 + _CORE_SHARE * (cores - 1)
         return seconds + max(launch * cost.work.equations, _STEP_SECONDS[self._on_cpu])
 

@@ -78,6 +78,8 @@ class Plan:
                 f"  {group.space}{static}: {len(group.points.indices):,} configurations, "
                 f"{group.program.recipe.steps:,} steps, tiles of {group.tile.seeds} seeds x "
                 f"{group.tile.configs}, engine {group.engine.name} ({group.reason})"
+                + f", on up to {group.tile.threads} threads"
+                * (group.tile.threads > 1)
             )
         return "\n".join(lines + self.notes)
 
