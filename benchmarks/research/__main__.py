@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxsgd as sg
 from benchmarks import peers, sweeps, timing
-from benchmarks.research import architectures, models
+from benchmarks.research import architectures, held_out, models
 from benchmarks.workloads import Workload
 from jaxsgd.engines.cost import count_work
 
@@ -32,8 +32,9 @@ SETS = {
     "single runs": models.SINGLE,
     "more convolutional": models.MORE_CONVOLUTIONAL,
     "odd sizes": architectures.ODD,
+    "held out": held_out.HELD_OUT,
 }
-ALL = models.ALL | architectures.ODD
+ALL = models.ALL | architectures.ODD | held_out.HELD_OUT
 _TRIAL_STEPS = 40
 
 
