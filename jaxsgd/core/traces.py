@@ -19,6 +19,7 @@ from jaxsgd.core.fingerprint import RuleNeedsItsTrace, fingerprint
 from jaxsgd.core.floats import Formulas, compute_the_same
 from jaxsgd.core.jaxprs import Graph, Operation, Value, open_jaxpr
 from jaxsgd.core.trees import PyTree
+from jaxsgd.core.twins import are_twins
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, float, complex
 _FEW = 4
@@ -210,7 +211,12 @@ def _graph(
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(
             [0.0] * len(traced), signature.avals
         )
-    return Graph.of(closed).inlined(_holds_constants), jax.tree.structure(shapes)
+    structure = jax.tree.structure(shapes)
+    earlier = CACHE.setdefault(
+        (_graph, signature, structure.num_nodes, *closed.out_avals), structure
+    )
+    structure = earlier if are_twins(earlier, structure) else structure
+    return Graph.of(closed).inlined(_holds_constants), structure
 
 
 def _is_input(leaf: object) -> bool:

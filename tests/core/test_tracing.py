@@ -127,6 +127,22 @@ def towards(target):
     return sg.Problem(lambda key: 0.0, lambda p, batch: (p - target()) ** 2)
 
 
+def test_a_model_that_makes_its_own_lambda_compiles_once_and_is_never_stale(compilations):
+    def final(factor):
+        def init(key):
+            return jnp.ones(()), jax.tree_util.Partial(lambda x: factor * x)
+
+        problem = sg.Problem(init, lambda model, batch: model[1](model[0]))
+        weight, function = sg.train(problem, sg.sgd(1.0), steps=1, engine="xla").params
+        return float(weight), function(1)
+
+    assert final(2) == (-1, 2)
+    compilations.clear()
+    assert final(2) == (-1, 2)
+    assert not compilations
+    assert final(3) == (-2, 3)
+
+
 def test_a_variable_that_a_loop_assigns_again_is_read_in_every_call(fit):
     def ends(steps):
         found = []

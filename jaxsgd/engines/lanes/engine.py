@@ -23,7 +23,7 @@ from jaxsgd.engines.interface import (
 from jaxsgd.engines.lanes import kernel
 from jaxsgd.engines.lanes.mode import WIDTHS, Mode
 from jaxsgd.engines.lanes.normalize import LaneProgram, Unsupported, normalize
-from jaxsgd.engines.lanes.pace import best_plan, block_seconds
+from jaxsgd.engines.lanes.pace import best_rows, best_threads, block_seconds
 from jaxsgd.engines.lanes.target import host
 
 # A tile has as many blocks as make a segment take this long, so that Python's share is small.
@@ -77,7 +77,7 @@ class LaneEngine:
     def _fill(self, cost: Cost, seeds: int, configs: int, lanes: int, mixes_seeds: bool) -> Tile:
         """A tile with blocks of `lanes` runs. Cores that get no tile help the others."""
         mode, cores = Mode(self._target, lanes), len(self.workers)
-        rows, _ = best_plan(cost, mode)
+        rows = best_rows(cost, mode)  # For one thread, since helpers may turn out to be of no use.
         step = self.pace(cost, Tile(1, lanes, lanes, rows))
         seconds = min(cost.steps, cost.segment_steps) * step
         blocks = int(min(_TILE_SECONDS / seconds, _TILE_BYTES / (lanes * cost.peak_bytes)))
@@ -89,9 +89,8 @@ class LaneEngine:
             across = math.ceil(configs / lanes)
             height, width = even_tile(seeds, across, min(blocks, most_seeds * across), cores)
             tile = Tile(height, width * lanes, lanes, rows)
-        free = min(cores // tile.needed(seeds, configs), _MOST_THREADS)
-        rows, threads = best_plan(cost, mode._replace(threads=free)) if free > 1 else (rows, 1)
-        return tile._replace(rows=rows, threads=threads)
+        free = min(max(cores // tile.needed(seeds, configs), 1), _MOST_THREADS)
+        return tile._replace(threads=best_threads(cost, mode._replace(threads=free), rows))
 
     def compile(self, stage: Stage, tile: Tile, device: jax.Device) -> TileFunction:
         try:

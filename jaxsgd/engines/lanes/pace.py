@@ -1,6 +1,5 @@
 """Guesses how long a block takes for one step, before anything is compiled."""
 
-import itertools
 import math
 
 from jaxsgd.engines.cost import CHUNKS, Cost
@@ -34,13 +33,14 @@ def block_seconds(cost: Cost, mode: Mode, rows: int) -> float:
     return seconds / (1 + tuning.helper_speed * (threads - 1)) + waiting
 
 
-def best_plan(cost: Cost, mode: Mode) -> tuple[int, int]:
-    """The rows to take at a time, and how many of the mode's threads to use."""
+def best_rows(cost: Cost, mode: Mode) -> int:
     tuning = mode.target.tuning
     fewest = 1 if cost.work.convolves else tuning.fewest_rows
     sizes = [0, *(x for x in range(fewest, min(cost.rows, tuning.most_rows)) if not cost.rows % x)]
-    counts = {min(2**k, mode.threads) for k in range(mode.threads.bit_length() + 1)}
-    return min(
-        itertools.product(sizes, sorted(counts)),
-        key=lambda plan: block_seconds(cost, mode._replace(threads=plan[1]), plan[0]),
-    )
+    return min(sizes, key=lambda rows: block_seconds(cost, mode, rows))
+
+
+def best_threads(cost: Cost, mode: Mode, rows: int) -> int:
+    """How many of the mode's threads to use."""
+    counts = sorted({min(2**k, mode.threads) for k in range(mode.threads.bit_length() + 1)})
+    return min(counts, key=lambda count: block_seconds(cost, mode._replace(threads=count), rows))
