@@ -55,18 +55,18 @@ def require_same_loss(label: str, losses: np.ndarray, expected: np.ndarray) -> N
         raise AssertionError(f"{label} ends at {np.exp(a.mean())}, the peer at {np.exp(b.mean())}.")
 
 
-def warm(name: str, work: Workload, engines: list[str], rounds: int) -> dict[str, list[float]]:
-    contestants = {label: prepare(label, work) for label in [*PEERS, *engines]}
+def warm(name: str, work: Workload, labels: list[str], rounds: int) -> dict[str, list[float]]:
+    contestants = {label: prepare(label, work) for label in labels}
     losses = {label: jax.device_get(run())[1] for label, run in contestants.items()}
     for label in contestants:
-        require_same_loss(f"{name} on {label}", losses[label], losses["vmap"])
+        require_same_loss(f"{name} on {label}", losses[label], losses[labels[0]])
     return tournament({x: lambda f=f: timing.timed(f)[0] for x, f in contestants.items()}, rounds)
 
 
 def tournament(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     """Alternate the contestants. A peer that takes twice as long as the other drops out."""
     first = timing.alternate(timers, 1)
-    limit = 2 * min(first[label][0] for label in PEERS)
+    limit = 2 * min(first[label][0] for label in PEERS.keys() & first.keys())
     rest = {x: f for x, f in reversed(timers.items()) if x not in PEERS or first[x][0] < limit}
     return {x: first[x] + times for x, times in timing.alternate(rest, rounds - 1).items()}
 
@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="make each run this many times longer")
     parser.add_argument("--rounds", type=int, default=7, help="warm timings of each contestant")
     parser.add_argument("--cold-rounds", type=int, default=3, help="0 leaves out the cold timings")
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS, help="to try")
     parser.add_argument("--no-others", action="store_true", help="time only the peers and jaxsgd")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -121,13 +122,13 @@ def main() -> None:
     timing.print_header("Workload", "Warm peer", *(f"Warm {e}" for e in engines), *cold_names)
     rows, peer_times = {}, {}
     for name in names:
-        times = warm(name, load(name, options.scale), engines, options.rounds)
+        times = warm(name, load(name, options.scale), [*options.peers, *engines], options.rounds)
         rows[name] = speed_ups(times, engines)
         peer_times[name] = min(statistics.median(times[x]) for x in PEERS.keys() & times.keys())
         if cold_engines:
             calls = {
                 x: functools.partial(first_call, name, x, options.scale)
-                for x in [*PEERS, *cold_engines]
+                for x in [*options.peers, *cold_engines]
             }
             rows[name] += speed_ups(tournament(calls, options.cold_rounds), cold_engines)
         timing.print_row([name, *rows[name]])

@@ -211,7 +211,7 @@ def _graph(
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(
             [0.0] * len(traced), signature.avals
         )
-    structure = jax.tree.structure(shapes)
+    structure: Any = jax.tree.structure(shapes)
     earlier = CACHE.setdefault(
         (_graph, signature, structure.num_nodes, *closed.out_avals), structure
     )
