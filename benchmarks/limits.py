@@ -148,9 +148,9 @@ def kills() -> None:
     """Kill a sweep and a `train` 20 times, every other time as soon as it is seen to be writing."""
     timing.print_header("Call", "Engine", "Kills", "During a write", "Bit-identical")
     for call, engine, epochs in (
-        ("sweep", "lanes", 800),
+        ("sweep", "lanes", 1000),
         ("sweep", "xla", 400),
-        ("train", "lanes", 30000),
+        ("train", "lanes", 60000),
         ("train", "xla", 16000),
     ):
         moments, killed, torn = random.Random(0), 0, 0
