@@ -125,10 +125,8 @@ class _Driver:
             if steps:  # Runs that have all ended at once say nothing.
                 paces.append((time.monotonic() - began) / steps)
 
-        devices, trials = (
-            tasks[0].choice.engine.workers,
-            [functools.partial(briefly, x) for x in tasks],
-        )
+        devices = tasks[0].choice.engine.workers
+        trials = [functools.partial(briefly, task) for task in tasks]
         for jobs in (self._compilations(tasks, devices), trials):
             self._in_threads(list(jobs), [], devices)
             if self.error:

@@ -196,7 +196,7 @@ class Assembler:
 
     def join(self, parts: list[Operand]) -> Operand:
         """Equal vectors, or scalars, end to end. Their number is a power of two."""
-        if parts[0].width == 1:
+        if len(parts) > 1 and parts[0].width == 1:
             vector = Operand("poison", parts[0].dtype, len(parts))
             for k, x in enumerate(parts):
                 text, level = f"insertelement {vector}, {x}, i32 {k}", max(vector.level, x.level)
@@ -219,10 +219,7 @@ class Assembler:
         """
         columns = rows[0].width // size
         tall = len(rows) // columns
-        rows = [
-            self.join(rows[k : k + tall]) if tall > 1 else rows[k]
-            for k in range(0, len(rows), tall)
-        ]
+        rows = [self.join(rows[k : k + tall]) for k in range(0, len(rows), tall)]
         for _ in range(columns.bit_length() - 1):
             dealt = [self.deal(x, y, size) for x, y in zip(rows[::2], rows[1::2], strict=True)]
             rows = [pair[parity] for parity in (0, 1) for pair in dealt]
@@ -238,7 +235,7 @@ class Assembler:
                 even = [k for k in range(rows[0].width) if not k // size % 2]
                 halves = (self.pick(rows[0], [k + shift for k in even]) for shift in (0, size))
                 rows = [self.apply(op, *halves)]
-        return rows[0] if len(rows) == 1 else self.join(rows)
+        return self.join(rows)
 
     def repeat(self, x: Operand, count: int) -> Operand:
         """A vector with each element of `x` repeated."""

@@ -158,11 +158,7 @@ def substitute(expr: Expr, index: Sequence[Expr]) -> Expr:
         if e.op == "axis":
             return index[e.param[0]]
         if e not in done:
-            args = tuple(map(visit, e.args))
-            if e.op == "load":
-                done[e] = load(e.param, args)
-            else:
-                done[e] = call(e.param, *args) if e.op == "call" else _build(e.op, e.dtype, args)
+            done[e] = _with_args(e, tuple(map(visit, e.args)))
         return done[e]
 
     return visit(expr)
@@ -176,25 +172,36 @@ def replace(expr: Expr, loads: Mapping[Expr, Expr]) -> Expr:
         if e not in done:
             if e.op == "load" or not e.loads:
                 return e
-            args = tuple(map(visit, e.args))
-            done[e] = call(e.param, *args) if e.op == "call" else _build(e.op, e.dtype, args)
+            done[e] = _with_args(e, tuple(map(visit, e.args)))
         return done[e]
 
     return visit(expr)
 
 
-def operations(expr: Expr) -> list[Expr]:
-    """All that `expr` computes with, once each and after its arguments. Indices are left out."""
+def _with_args(e: Expr, args: tuple[Expr, ...]) -> Expr:
+    if e.op == "load":
+        return load(e.param, args)
+    return call(e.param, *args) if e.op == "call" else _build(e.op, e.dtype, args)
+
+
+def subexpressions(roots: Sequence[Expr], *, in_indices: bool = True) -> list[Expr]:
+    """Everything in `roots`, once each and after its arguments."""
     found: dict[Expr, None] = {}
 
     def visit(e: Expr) -> None:
         if e not in found:
-            for arg in () if e.op == "load" else e.args:
+            for arg in e.args if in_indices or e.op != "load" else ():
                 visit(arg)
             found[e] = None
 
-    visit(expr)
+    for root in roots:
+        visit(root)
     return list(found)
+
+
+def operations(expr: Expr) -> list[Expr]:
+    """All that `expr` computes with, apart from its indices."""
+    return subexpressions([expr], in_indices=False)
 
 
 def linear(index: Expr, scale: int = 1) -> tuple[list[tuple[Expr, int]], int]:

@@ -170,21 +170,6 @@ def expressions(node: Node) -> tuple[Expr, ...]:
     return (node.body,) if isinstance(node, Map | Reduce) else ()
 
 
-def subexpressions(roots: Sequence[Expr]) -> list[Expr]:
-    """Everything in `roots`, once each and after its arguments."""
-    found: dict[Expr, None] = {}
-
-    def visit(e: Expr) -> None:
-        if e not in found:
-            for arg in e.args:
-                visit(arg)
-            found[e] = None
-
-    for root in roots:
-        visit(root)
-    return list(found)
-
-
 def full(shape: Sequence[int], value: object, dtype: np.dtype) -> Array:
     return Array(tuple(shape), ex.const(value, dtype))
 

@@ -101,7 +101,6 @@ class Layouts:
     def adapt(self, nest: Nest) -> list[Map]:
         """Folds reductions and packs operands, where either pays. Returns the new packed copies."""
         known = len(self._packs)
-        made: list[Map] = []
         for node, at in nest.members.items():
             if not node.varying or self._mode.room_of(node) == 1:
                 continue
@@ -124,8 +123,7 @@ class Layouts:
             elif packed and not is_copy(nest):
                 copies = {load: self._pack(node, load, sizes, axis) for load in packed}
                 nest.packed[node] = ex.replace(node.body, copies)
-                made = list(self._packs.values())[known:]
-        return made
+        return list(self._packs.values())[known:]
 
     def pad(self, nest: Nest) -> None:
         """Lets the last chunk run on past the edge if it can, and else narrows it to fit."""

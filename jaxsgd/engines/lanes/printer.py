@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxsgd.engines.lanes.expr import Expr
+from jaxsgd.engines.lanes.expr import Expr, subexpressions
 from jaxsgd.engines.lanes.graph import (
     Block,
     Final,
@@ -21,7 +21,6 @@ from jaxsgd.engines.lanes.graph import (
     Reduce,
     Scatter,
     expressions,
-    subexpressions,
 )
 
 _INFIX = {

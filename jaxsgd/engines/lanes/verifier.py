@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxsgd.engines.lanes.bounds import node_bounds
-from jaxsgd.engines.lanes.expr import BOOL, COMPARISONS, INDEX, Expr
+from jaxsgd.engines.lanes.expr import BOOL, COMPARISONS, INDEX, Expr, subexpressions
 from jaxsgd.engines.lanes.graph import (
     Block,
     Final,
@@ -16,7 +16,6 @@ from jaxsgd.engines.lanes.graph import (
     Scatter,
     Shape,
     expressions,
-    subexpressions,
 )
 from jaxsgd.engines.lanes.intervals import Evaluator, Interval
 from jaxsgd.engines.lanes.printer import Printer
