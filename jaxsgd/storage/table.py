@@ -211,8 +211,12 @@ class GroupRuns:
         carry = [np.empty((len(keys), *leaf.shape), leaf.dtype) for leaf in self.carry.leaves]
         for part in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
             parked, here, there = self._parked[keys[part[0]]], compact(part), compact(rows[part])
+            is_in_order = isinstance(there, slice)
             for mine, array in zip(carry, parked.arrays, strict=True):
-                mine[here] = array.reshape(parked.size, *mine.shape[1:])[there]
+                if isinstance(here, slice) and len(part) == parked.size and is_in_order:
+                    mine[here].reshape(array.shape)[...] = array  # A tile's reshape would copy.
+                else:
+                    mine[here] = array.reshape(parked.size, *mine.shape[1:])[there]
         return carry
 
 
