@@ -32,7 +32,7 @@ from jaxsgd.training.timeline import EqualIntervals, Intervals, capacity
 
 _SEED = Layout.of(np.uint32(0))
 _FEED_ROWS, _MOST_ROWS = 2**15, 2**20
-_SEGMENTS = 128
+_SEGMENTS = 64
 _RECORD_BYTES = 2**13  # For each run in a segment.
 _SINGLE = 8  # A run that is alone has room for segments this many times as large.
 _MAX_STEPS = 2**20

@@ -27,7 +27,8 @@ from jaxsgd.engines.lanes.pace import best_rows, best_threads, block_seconds
 from jaxsgd.engines.lanes.target import host
 
 # A tile has as many blocks as make a segment take this long, so that Python's share is small.
-_TILE_SECONDS = 0.05
+_TILE_SECONDS = 0.15
+_SEGMENT_OVERHEAD = 5e-4  # The seconds that Python takes for each segment of a tile.
 _TILE_BYTES = 2**24
 _MOST_THREADS = 16
 
@@ -57,7 +58,8 @@ class LaneEngine:
         widest = min(widest, 2 * seeds * configs - 1)  # At most half of the lanes may be idle.
 
         def seconds(tile: Tile) -> float:
-            return grid_pace(self, cost, tile, seeds, configs)
+            python = tile.needed(seeds, configs) * _SEGMENT_OVERHEAD / cost.segment_steps
+            return grid_pace(self, cost, tile, seeds, configs) + python
 
         # A tie goes to the shared seed.
         return [
