@@ -27,9 +27,10 @@ from jaxsgd.runtime.tiles import Stretch, Task, Worker, has_equal_intervals, run
 from jaxsgd.storage.files import StoreError
 from jaxsgd.storage.table import RunTable
 
-Job = Callable[[jax.Device], object]
+Job = Callable[[jax.Device], Iterator[Stretch] | None]
 _POLL_SECONDS = 0.1
 _TRIAL_SECONDS = 0.4
+_SPARE_THREADS = 3  # LLVM takes one stage at a time, and the next ones can be prepared meanwhile.
 
 
 def drive(
@@ -98,14 +99,13 @@ class _Driver:
         # Lanes run on whichever thread calls them, so XLA's devices decide where there are any.
         engines = sorted((task.choice.engine for task in tasks), key=lambda x: x.name == "xla")
         devices = engines[-1].workers if tasks else []
-        compilations = list(self._compilations(tasks, devices))
         try:
-            if len(tasks) == 1:  # It runs here, since a loader or a mesh may belong to this thread.
-                self._in_threads(compilations, [], devices[:1] * len(devices))
-                if not self.error:
-                    self._run_task(tasks[0], self._hear, devices[0])
-            else:
-                self._in_threads(compilations, tasks, devices)
+            self._compile(tasks, devices)
+            if len(tasks) > 1:
+                self._in_threads([functools.partial(self._stretches, x) for x in tasks], devices)
+            elif tasks:  # It runs here, since a loader or a mesh may belong to this thread.
+                for stretch in self._stretches(tasks[0], devices[0]):
+                    self._hear(stretch)
         except BaseException as error:
             self.halt(error)
         self._tell(lambda observer: observer.end_round())
@@ -126,11 +126,8 @@ class _Driver:
                 paces.append((time.monotonic() - began) / steps)
 
         devices = tasks[0].choice.engine.workers
-        trials = [functools.partial(briefly, task) for task in tasks]
-        for jobs in (self._compilations(tasks, devices), trials):
-            self._in_threads(list(jobs), [], devices)
-            if self.error:
-                raise self.error
+        self._compile(tasks, devices)
+        self._in_threads([functools.partial(briefly, task) for task in tasks], devices)
         return statistics.fmean(paces) if paces else math.inf
 
     def _hear(self, stretch: Stretch) -> None:
@@ -147,18 +144,18 @@ class _Driver:
                 self._observers.remove(observer)
                 self.halt(error)
 
-    def _in_threads(self, jobs: list[Job], tasks: list[Task], devices: list[jax.Device]) -> None:
-        """Do the jobs and then the tasks on a thread for each device, and hear what they report."""
+    def _in_threads(self, jobs: list[Job], devices: list[jax.Device]) -> None:
+        """Do the jobs on a thread for each device, hear what they yield, and raise any error."""
         # It is bounded, so that workers wait for a slow observer. `None` says that one has ended.
         done: queue.Queue[Stretch | None] = queue.Queue(2 * len(devices))
-        jobs = [*jobs, *(functools.partial(self._run_task, task, done.put) for task in tasks)]
         waiting, settings = iter(jobs), modes()
 
         def work(device: jax.Device) -> None:
             try:
                 with in_modes(settings):
                     while not self.error and (job := next(waiting, None)):
-                        job(device)
+                        for stretch in job(device) or ():
+                            done.put(stretch)
             except BaseException as error:
                 self.halt(error)
             finally:
@@ -183,27 +180,30 @@ class _Driver:
                 while concurrent.futures.wait(working, 0.01).not_done:
                     with contextlib.suppress(queue.Empty):
                         done.get_nowait()
+        if self.error:
+            raise self.error
 
-    def _compilations(self, tasks: list[Task], devices: list[jax.Device]) -> Iterator[Job]:
-        """A job for each stage of a program that has not run yet, so that they compile at once."""
+    def _compile(self, tasks: list[Task], devices: list[jax.Device]) -> None:
+        """Compile the stages of each program that has not run yet, all at once."""
 
         def advance(group: Group, choice: Choice, device: jax.Device) -> None:
             # The tile may need a trace of its own, during which the other stages can compile.
-            stage = group.program.advance_for(None, choice.tile, group.bound.scope)
+            other(choice, group.program.advance_for(None, choice.tile, group.bound.scope), device)
+
+        def other(choice: Choice, stage: Stage, device: jax.Device) -> None:
             self._kernel(choice, device, stage)
 
+        jobs: list[Job] = []
         for index, choice in dict.fromkeys(task[:2] for task in tasks):
             group = self._plan.groups[index]
             program = group.program
             if (choice.engine.name, choice.tile) not in program.pace:
                 if not has_equal_intervals(group, devices[0]):
-                    yield functools.partial(advance, group, choice)
+                    jobs.append(functools.partial(advance, group, choice))
                 stages = program.initialize, program.order, program.begin, program.finish
-                yield from (functools.partial(self._kernel, choice, stage=x) for x in stages if x)
-
-    def _run_task(self, task: Task, report: Callable[[Stretch], None], device: jax.Device) -> None:
-        for stretch in self._stretches(task, device):
-            report(stretch)
+                jobs += [functools.partial(other, choice, x) for x in stages if x]
+        used = devices[: len(tasks)]
+        self._in_threads(jobs, used + used[:1] * (len(devices) - len(used) + _SPARE_THREADS))
 
     def _stretches(self, task: Task, device: jax.Device) -> Iterator[Stretch]:
         engine, group = task.choice.engine, self._plan.groups[task.group]
