@@ -22,6 +22,7 @@ parts fit together. An example uses the names of its own module, with `jnp` for 
 PROPERTIES = (property, functools.cached_property)
 # Methods that JAX or another part of the package calls, and users do not.
 INTERNAL = {
+    "Comparison": {"cell"},
     "Estimate": {"times"},
     "Parameterized": {"astype", "tree_flatten", "tree_unflatten"},
     "Problem": {"draw", "initialize", "metrics", "objective", "tree_flatten", "tree_unflatten"},

@@ -1,12 +1,13 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
 from jaxsgd import diagnostics, plot, probes, problems, schedules, theory
-from jaxsgd.api import Interrupted, load, plan, resume, sweep, train
+from jaxsgd.api import Interrupted, load, merge, plan, resume, sweep, train
 from jaxsgd.diagnostics.gradient_check import check_gradient
 from jaxsgd.optimizers import (
     adagrad,
     adam,
     adamw,
+    averaged,
     current_learning_rate,
     decay_mask,
     momentum,
@@ -18,6 +19,7 @@ from jaxsgd.optimizers import (
 )
 from jaxsgd.results.comparison import Comparison, Entry
 from jaxsgd.results.intervals import Estimate
+from jaxsgd.results.overall import OverallComparison, Standing
 from jaxsgd.results.result import Result, Winner
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.strategies import Halving
@@ -36,18 +38,21 @@ __all__ = [
     "Halving",
     "Interrupted",
     "OutOfData",
+    "OverallComparison",
     "Plan",
     "Problem",
     "Range",
     "Result",
     "Run",
     "Space",
+    "Standing",
     "Stop",
     "StoreError",
     "Winner",
     "adagrad",
     "adam",
     "adamw",
+    "averaged",
     "check_gradient",
     "choice",
     "current_learning_rate",
@@ -56,6 +61,7 @@ __all__ = [
     "grid",
     "load",
     "log_uniform",
+    "merge",
     "momentum",
     "nag",
     "nesterov_iterate",

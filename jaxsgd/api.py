@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -11,13 +11,14 @@ import numpy as np
 import optax
 
 from jaxsgd.core.tracing import Tracing
+from jaxsgd.results import merging
 from jaxsgd.results.result import Result
 from jaxsgd.results.runs import run_of
 from jaxsgd.runtime.driver import drive
 from jaxsgd.runtime.fingerprints import new_run_table
 from jaxsgd.runtime.groups import Request
 from jaxsgd.runtime.observers import Callback, LastCheckpoint, Observer, Saver, progress_bar
-from jaxsgd.runtime.planner import Plan, check_request, plan_run, plan_sweep
+from jaxsgd.runtime.planner import Plan, check_single, plan_run, plan_sweep
 from jaxsgd.runtime.pure import is_transformed, train_pure
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import AllAtOnce, ByRungs, Halving, Strategy
@@ -25,6 +26,7 @@ from jaxsgd.spaces import Space
 from jaxsgd.storage.reader import read_store, stored_settings
 from jaxsgd.storage.table import RunTable
 from jaxsgd.storage.writer import open_store
+from jaxsgd.training.family import Family, Problems
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import OutOfData, Run, has_stopped
 from jaxsgd.training.sampling import as_seed
@@ -58,6 +60,7 @@ def train(
     sampling: str = "reshuffle",
     seed: int | jax.Array = 0,
     record_every: int | None = None,
+    record_at: Iterable[float] | None = None,
     probes: Sequence[Callable[..., Any]] = (),
     store: Folder | None = None,
     callback: OnRecord | None = None,
@@ -69,7 +72,7 @@ def train(
 
     Args:
         problem: What to optimize.
-        optimizer: Any Optax transformation. Its `update` is passed `value`, `grad` and `value_fn`.
+        optimizer: Any Optax transformation. Its `update` is offered the loss, the rows and a key.
         steps: The number of updates. Give this or `epochs`.
         epochs: Passes over the rows: `ceil(epochs * rows / batch_size)` steps.
         batch_size: Rows in each batch; `None` for all of them.
@@ -77,6 +80,7 @@ def train(
             The rows form one stream, so a batch may span two epochs and none is short.
         seed: Decides the initial parameters, the order of the rows and the keys of the steps.
         record_every: Steps between records. By default about an epoch, with at most 1,000 records.
+        record_at: In its place, the steps at which to take records, besides the first and the last.
         probes: Functions from `jaxsgd.probes`, or your own, to add to each record.
         store: A folder for checkpoints. The same call goes on where it was killed, and so does one
             with more steps.
@@ -104,9 +108,9 @@ def train(
     (3.0, False)
     """
     options |= {"steps": steps, "epochs": epochs, "batch_size": batch_size, "sampling": sampling}
-    options |= {"record_every": record_every, "probes": probes}
+    options |= {"record_every": record_every, "record_at": record_at, "probes": probes}
     request = Request(problem, options, engine, is_single=True)
-    check_request(request)
+    check_single(request)
     return _train(request, optimizer, as_seed(seed), store, callback, progress)
 
 
@@ -137,7 +141,7 @@ def resume(
     start = Start.of(run, [0], options, is_branch=False)
     options |= {"steps": steps, "epochs": epochs}
     request = Request(problem, options, engine, start=start, is_single=True)
-    check_request(request)
+    check_single(request)
     sampler = run.settings.sampler
     if sampler and sampler.rows != problem.rows:
         raise ValueError(f"the run was on {sampler.rows} rows, and this is {problem}.")
@@ -145,10 +149,11 @@ def resume(
 
 
 def sweep(
-    problem: Problem,
+    problem: Problems,
     spaces: Space | Mapping[str, Space],
     *,
     seeds: int | Sequence[int],
+    conditions: Mapping[str, Any] | None = None,
     start: Run | Result | None = None,
     store: Folder | None = None,
     callback: OnRecord | None = None,
@@ -162,13 +167,18 @@ def sweep(
 
     Each run equals `train` with the same seed and settings, up to rounding. A hyperparameter goes
     to each of the factory and the problem's functions that declares it, and `batch_size` also goes
-    to the loop. A factory that declares `total_steps` is given the length of the run, and one
-    that declares `start_step` is given the step at which it branches off `start`.
+    to the loop. A factory that declares `total_steps` is given the length of the run, one that
+    declares `start_step` the step at which it branches off `start`, and one that declares `key`
+    a random key for each seed.
 
     Args:
-        problem: What to optimize.
+        problem: What to optimize: a `Problem`, a function of conditions that returns one, or a dict
+            of named ones. Their names are the values of the condition `problem`.
         spaces: A space from `grid`, `sample` or `points`, or a dict of named ones.
         seeds: A count, or a list.
+        conditions: Lists of values that are varied but never tuned. Every combination gets all the
+            runs. A condition goes where a hyperparameter would, and to the function that makes the
+            problem. It may be `steps`, `epochs`, `batch_size`, `sampling` or `compute_dtype`.
         start: A `Run` that every run branches from, or a `Result` of one configuration that has
             a run for each seed. `steps` or `epochs` are then further ones, and the other options
             are its own unless they are given.
@@ -183,7 +193,8 @@ def sweep(
         keep_params: Whether to keep each run's final parameters, and what it needs to go on.
         **options: The options of `train`: `steps` or `epochs`, `batch_size`, and so on. If
             `batch_size` is an axis, `steps` gives each configuration the same number of updates and
-            `epochs` gives each the same number of examples.
+            `epochs` gives each the same number of examples. With named problems, an option may be a
+            dict with a value for each.
 
     Raises:
         Interrupted: On Ctrl-C. Its `result` has the runs so far.
@@ -195,8 +206,8 @@ def sweep(
     >>> result.status.values.ravel().tolist(), result.best("train_loss").hyperparams
     (['ok', 'ok', 'diverged'], {'learning_rate': 0.5})
     """
-    request = Request(problem, options, engine, _stored(store), keep_params)
-    the_plan = plan_sweep(request, spaces, seeds, start, halving)
+    request = Request(None, options, engine, _stored(store), keep_params)
+    the_plan = plan_sweep(problem, spaces, conditions, seeds, start, halving, request)
     observers = [] if callback is None else [Callback(callback, the_plan.seeds)]
     run_table = new_run_table(the_plan)
     if error := _drive(the_plan, run_table, observers, store, progress, "sweep"):
@@ -210,10 +221,11 @@ def sweep(
 
 
 def plan(
-    problem: Problem,
+    problem: Problems,
     spaces: Space | Mapping[str, Space],
     *,
     seeds: int | Sequence[int],
+    conditions: Mapping[str, Any] | None = None,
     start: Run | Result | None = None,
     store: Folder | None = None,
     callback: OnRecord | None = None,
@@ -227,20 +239,42 @@ def plan(
 
     The plan is for the whole request, whatever `store` holds already.
     """
-    request = Request(problem, options, engine, _stored(store), keep_params)
-    return plan_sweep(request, spaces, seeds, start, halving)
+    request = Request(None, options, engine, _stored(store), keep_params)
+    return plan_sweep(problem, spaces, conditions, seeds, start, halving, request)
 
 
-def load(store: Folder, *, like: Problem | None = None) -> Result:
+def load(store: Folder, *, like: Problems | None = None) -> Result:
     """Read a store, finished or not. It needs none of the code that made it, and runs none of it.
 
     Args:
         like: A problem whose `init` gives the model's own classes, for the parameters and the
-            state to come back in. Without one they are dicts.
+            state to come back in. Without one they are dicts. For a sweep of several problems, give
+            what `sweep` was given.
     """
-    if not isinstance(like, Problem | None):
+    if not (like is None or isinstance(like, Problem | Mapping) or callable(like)):
         raise TypeError(f"like must be the jaxsgd.Problem of the store, got {type(like).__name__}.")
-    return Result(read_store(_folder(store)), like)
+    return Result(read_store(_folder(store)), None if like is None else Family(like))
+
+
+def merge(*results: Result | Mapping[str, Result]) -> Result:
+    """Join the results of sweeps with other optimizers, values, conditions or seeds.
+
+    Runs of one condition must be of the same problem and length. A run that is in several counts
+    once, and one that is in none is pending. The first result's configurations keep their ids.
+
+    Args:
+        *results: Results, or one dict of named ones that are of different problems. The names
+            become the values of the condition `problem`.
+    """
+    named = results[0] if len(results) == 1 and isinstance(results[0], Mapping) else None
+    given = list(results if named is None else named.values())
+    if not given or not all(isinstance(result, Result) for result in given):
+        kinds = ", ".join(type(result).__name__ for result in given) or "nothing"
+        raise TypeError(f"merge needs results from sweep or load, as in merge(a, b); got {kinds}.")
+    tables = [result._run_table for result in given if isinstance(result, Result)]
+    if named is not None:
+        tables = merging.as_problems(dict(zip(map(str, named), tables, strict=True)))
+    return Result(merging.merge(tables))
 
 
 def _train(
@@ -318,7 +352,7 @@ def _raise(error: BaseException, name: str, work: Any) -> NoReturn:
     raise error
 
 
-def _stored(store: Folder | None) -> list[Settings]:
+def _stored(store: Folder | None) -> list[tuple[dict[str, Any], Settings]]:
     return [] if store is None else stored_settings(_folder(store))
 
 

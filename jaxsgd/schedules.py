@@ -41,6 +41,7 @@ __all__ = [
     "warm_restarts",
     "warmup",
     "warmup_cosine",
+    "warmup_stable_decay",
 ]
 
 _Rounded = jax.Array | np.floating  # An argument after `Schedule.astype`.
@@ -215,6 +216,40 @@ class warmup_cosine(Schedule):
     def _rate(self, t: jax.Array) -> jax.Array:
         length = self.total_steps - self.warmup_steps
         after = _anneal(self.peak, self.floor, self.total_steps - t, length)
+        return _rise(self.start, after, t, self.warmup_steps)
+
+    def _verdict(self) -> Verdict:
+        return _PERSISTS if self.floor > 0 else _ENDS
+
+
+class warmup_stable_decay(Schedule):
+    """A linear rise from `start` to `peak`, a plateau, and a line to `floor` at `total_steps`.
+
+    `total_steps` includes the first `warmup_steps` and the last `decay_steps`. Either may be 0.
+
+    >>> print(warmup_stable_decay(1.0, 2, 10, decay_steps=4)(jnp.array([1, 2, 6, 8, 10])))
+    [0.5 1.  1.  0.5 0. ]
+    """
+
+    peak: NonNegative
+    warmup_steps: StepsOrZero
+    total_steps: Steps
+    decay_steps: StepsOrZero
+    floor: NonNegative = 0.0
+    start: NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("start", "at most", "peak")
+        spare = self.total_steps - self.warmup_steps - self.decay_steps
+        if not isinstance(spare, jax.core.Tracer) and np.min(spare) < 0:
+            raise ValueError(
+                f"warmup_steps is {self.warmup_steps} and decay_steps is {self.decay_steps}, but "
+                f"together they must be at most total_steps, which is {self.total_steps}."
+            )
+
+    def _rate(self, t: jax.Array) -> jax.Array:
+        after = _blend(self.floor, self.peak, _fraction(self.total_steps - t, self.decay_steps))
         return _rise(self.start, after, t, self.warmup_steps)
 
     def _verdict(self) -> Verdict:

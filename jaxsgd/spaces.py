@@ -153,18 +153,21 @@ class Range:
     quantile: Callable[[np.ndarray], np.ndarray | list[object]]
 
 
-def uniform(low: float, high: float) -> Range:
-    """Floats spread evenly from `low` to `high`."""
+def uniform(low: float, high: float, *, integer: bool = False) -> Range:
+    """Floats spread evenly from `low` to `high`, or with `integer` whole numbers, ends included."""
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"uniform needs finite bounds with low < high, got {low} and {high}.")
-    return Range(lambda u: low + (high - low) * u)
+    return _range(lambda u, low, high: low + (high - low) * u, low, high, integer)
 
 
-def log_uniform(low: float, high: float) -> Range:
-    """Floats whose logarithms are spread evenly: the right choice for a rate."""
+def log_uniform(low: float, high: float, *, integer: bool = False) -> Range:
+    """Floats whose logarithms are spread evenly: the right choice for a rate.
+
+    With `integer` they are whole numbers, as a width or a batch size needs. Each is compiled.
+    """
     if not 0 < low < high < math.inf:
         raise ValueError(f"log_uniform needs 0 < low < high, got {low} and {high}.")
-    return Range(lambda u: low * (high / low) ** u)
+    return _range(lambda u, low, high: low * (high / low) ** u, low, high, integer)
 
 
 def choice(values: Iterable[object]) -> Range:
@@ -199,6 +202,30 @@ def sample(factory: Factory, n: int, /, *, seed: int = 0, **ranges: Any) -> Spac
     unit = qmc.Sobol(len(drawn), rng=seed).random_base2((n - 1).bit_length())[:n]
     ranges |= {name: ranges[name].quantile(u) for name, u in zip(drawn, unit.T, strict=True)}
     return Space(factory, {name: _axis(name, values) for name, values in ranges.items()}, n)
+
+
+def listed(name: str, values: object) -> list[Any]:
+    """The values that `grid` would give an axis."""
+    if isinstance(values, Range | set):
+        raise TypeError(f"the condition {name} must be a list of values, got {values!r}.")
+    floats, kinds, distinct, _ = _axis(name, values)
+    return [distinct[kind] if kind else x for kind, x in zip(kinds, floats.tolist(), strict=True)]
+
+
+def crossed(space: Space, axes: Mapping[str, list[Any]]) -> Space:
+    """The whole space once for each combination of some further axes."""
+    outer = grid(space.factory, **axes)
+    slow = {name: x._replace(stride=x.stride * space.size) for name, x in outer.axes.items()}
+    return Space(space.factory, slow | space.axes, outer.size * space.size)
+
+
+def _range(quantile: Callable[..., np.ndarray], low: float, high: float, integer: bool) -> Range:
+    if not integer:
+        return Range(lambda u: quantile(u, low, high))
+    if low % 1 or high % 1:
+        raise ValueError(f"integer=True needs whole numbers as bounds, got {low} and {high}.")
+    # Each number takes what rounds to it, so the two ends get their full share.
+    return Range(lambda u: quantile(u, low - 0.5, high + 0.5).round().clip(low, high).astype(int))
 
 
 def _is_sequence(values: Any) -> bool:

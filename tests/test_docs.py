@@ -27,6 +27,12 @@ SHORT = [
     "killed-run",
     "fine-tune",
     "cooldowns",
+    "transfer",
+    "double-descent",
+    "grokking",
+    "several-problems",
+    "other-methods",
+    "cross-validation",
 ]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 

@@ -24,6 +24,12 @@ def warmup_cosine(t, peak, warmup_steps, total_steps, floor, start):
     return cosine(t - warmup_steps, peak, total_steps - warmup_steps, floor)
 
 
+def warmup_stable_decay(t, peak, warmup_steps, total_steps, decay_steps, floor, start):
+    if t < warmup_steps:
+        return start + (peak - start) * t / warmup_steps
+    return np.interp(t, [total_steps - decay_steps, total_steps], [peak, floor])
+
+
 def warm_restarts(t, peak, period, growth, floor):
     while t >= period:
         t, period = t - period, period * growth
@@ -50,6 +56,11 @@ TABLE = [
     (s.exponential, lambda t, peak, period, factor: peak * factor ** (t / period), GEOMETRIC),
     (s.cosine, cosine, {**PEAK, "total_steps": (100, 333), **FLOOR}),
     (s.warmup_cosine, warmup_cosine, {**PEAK, "total_steps": (100, 333), **FLOOR, **RISE}),
+    (
+        s.warmup_stable_decay,
+        warmup_stable_decay,
+        {**PEAK, "total_steps": (100, 333), "decay_steps": (93, 20), **FLOOR, **RISE},
+    ),
     (s.warm_restarts, warm_restarts, {**PEAK, "period": (41, 7), "growth": (1, 3), **FLOOR}),
     (s.cyclical, cyclical, {**PEAK, "period": (41, 10), **FLOOR}),
     (s.warmup, warmup, {"schedule": (0.1, 0.7), **RISE}),

@@ -15,6 +15,22 @@ def show_hyperparams(hyperparams: Mapping[str, object]) -> str:
     )
 
 
+def show_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def show_where(conditions: Mapping[str, object]) -> str:
+    """Words to follow a verb, if there are any conditions."""
+    return f" with {show_hyperparams(conditions)}" if conditions else ""
+
+
+def show_value(value: object) -> str:
+    """A value by itself, as in a table or a legend."""
+    if isinstance(value, str | float):
+        return value if isinstance(value, str) else f"{value:.4g}"
+    return _show(value)
+
+
 def text_table(columns: Mapping[str, Sequence[str]]) -> list[str]:
     """Lines with the columns aligned to the left, under their names."""
     widths = [max(map(len, [name, *cells])) for name, cells in columns.items()]

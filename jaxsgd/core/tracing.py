@@ -191,7 +191,7 @@ class Scope:
 
     def __init__(self, tracing: Tracing, differentiated: bool) -> None:
         self.tracing, self.differentiated, self.is_replayed = tracing, differentiated, True
-        self.calls: dict[Call, Hashable] = {}
+        self.calls: dict[Call, tuple[Any, ...]] = {}
         self.arrays: dict[str, Any] = {}
         self.numbers: dict[str, np.ndarray] = {}
         self._names: dict[Call, dict[Value, str]] = {}

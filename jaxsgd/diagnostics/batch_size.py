@@ -104,6 +104,7 @@ def critical_batch_size(
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
     runs = result.steps_to(metric, target, mode=mode)
+    result._table.require_one_condition("critical_batch_size", apart_from=["batch_size"])
     if "batch_size" not in runs.coords:
         raise ValueError(
             "the sweep has no batch sizes. Add an axis such as batch_size=[4, 16, 64]."

@@ -12,7 +12,7 @@ from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree, Tree
 from jaxsgd.storage.layout import in_classes
 from jaxsgd.training.data import is_loader
-from jaxsgd.training.problem import Problem, with_handles
+from jaxsgd.training.problem import Problem, at_step, unweighted, with_handles
 from jaxsgd.training.run import Run, require_params, swept_values
 from jaxsgd.training.sampling import Stream, as_seed, stream_key
 
@@ -51,6 +51,7 @@ class Point(NamedTuple):
             params = first[0] if params is None else params
             state = first[1] if state is None else state
         params = jax.tree.map(jnp.asarray, params)
+        problem = at_step(unweighted(problem), np.int32(step))
         return cls(problem, params, state, _stream_key(seed, Stream.EVALUATION), np.int32(step))
 
 

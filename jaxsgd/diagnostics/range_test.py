@@ -115,7 +115,7 @@ def range_test(
         raise ValueError(f"the rates need 0 < low < high < inf, got low={low} and high={high}.")
     if (steps := as_count("steps", steps)) < 3 * _WINDOW:
         raise ValueError(f"a range test needs at least {3 * _WINDOW} steps, got {steps}.")
-    if taken := sorted(options.keys() & {"epochs", "record_every", "probes", "stop"}):
+    if taken := sorted(options.keys() & {"epochs", "record_every", "record_at", "probes", "stop"}):
         raise TypeError(f"range_test decides {', '.join(taken)} itself. Set its length by steps.")
     problem = with_batch_size(problem, check_batching(problem, options.get("batch_size"), "fixed"))
     # The problem's own sets would be evaluated at every step, for nothing.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jaxsgd.core.flops import product_depth
 from jaxsgd.core.jaxprs import nbytes
 
 CHUNKS = 1, 2, 4, 8, 16
@@ -91,7 +92,7 @@ def count_work(jaxpr: Jaxpr) -> Work:
             total = total.then(count_work(body), equation.params["length"] if name == "scan" else 1)
         outputs = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
         size = 0 if inner else sum(math.prod(aval.shape) for aval in outputs)
-        depth = _depth(equation)
+        depth = product_depth(equation)
         counts = size * depth, 0 if depth else size * _OPERATIONS.get(name, 1)
         is_work = size > 0 and name not in _VIEWS
         own = Work(
@@ -130,17 +131,6 @@ def vector_axis(shape: Sequence[int], room: int, allowed: Iterable[int]) -> int:
     last = len(shape) - 1
     best = max(allowed, key=lambda k: fill(shape[k], room), default=last)
     return best if fill(shape[last], room) < _POOR_FILL * fill(shape[best], room) else last
-
-
-def _depth(equation: Any) -> int:
-    """The multiply-adds behind each element of a product; 0 for other equations."""
-    numbers = equation.params.get("dimension_numbers")
-    if equation.primitive.name == "dot_general":
-        return math.prod(equation.invars[0].aval.shape[axis] for axis in numbers[0][0])
-    if equation.primitive.name == "conv_general_dilated":
-        taps = math.prod(equation.invars[1].aval.shape[axis] for axis in numbers.rhs_spec[1:])
-        return math.ceil(taps / math.prod(equation.params["lhs_dilation"]))
-    return 0
 
 
 def _grid(equation: Any) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Optimizers that are Optax transformations, and pytrees of their hyperparameters."""
 
 from jaxsgd.optimizers.adaptive import adagrad, rmsprop
+from jaxsgd.optimizers.averaging import averaged
 from jaxsgd.optimizers.descent import momentum, nag, sgd
 from jaxsgd.optimizers.inspection import current_learning_rate, nesterov_iterate
 from jaxsgd.optimizers.masks import decay_mask
@@ -11,6 +12,7 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "averaged",
     "current_learning_rate",
     "decay_mask",
     "momentum",

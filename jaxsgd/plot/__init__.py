@@ -4,6 +4,7 @@ Each function draws what it is given and trains nothing. It takes an optional `a
 matplotlib objects and changes no global style. Matplotlib is imported by the first call.
 """
 
+from jaxsgd.plot.comparisons import comparison, profile
 from jaxsgd.plot.history import curves
 from jaxsgd.plot.hours import (
     study_hours_data,
@@ -15,7 +16,7 @@ from jaxsgd.plot.hours import (
 from jaxsgd.plot.landscape import animate, contours, surface
 from jaxsgd.plot.palette import Style, styles
 from jaxsgd.plot.reports import batch_variance, critical_batch_size, health, range_test, schedules
-from jaxsgd.plot.tuning import comparison, heatmap, sensitivity
+from jaxsgd.plot.tuning import heatmap, sensitivity
 
 __all__ = [
     "Style",
@@ -27,6 +28,7 @@ __all__ = [
     "curves",
     "health",
     "heatmap",
+    "profile",
     "range_test",
     "schedules",
     "sensitivity",

@@ -11,7 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.trees import PyTree
 from jaxsgd.diagnostics.point import Meter, Point
-from jaxsgd.plot.records import Runs, read
+from jaxsgd.plot.records import Reader, Runs
+from jaxsgd.results.result import Result
 from jaxsgd.training.data import take_rows
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import Run, swept_values
@@ -162,12 +163,18 @@ class LossSurface(NamedTuple):
 
 
 def _read_paths(runs: Runs, by: str) -> list[Path]:
-    paths = []
-    for one in read(runs, "path", by=by, scalar=False):
-        steps, values, diverged, _ = one.chosen
-        if np.iscomplexobj(values):
-            raise TypeError(f"the path of {one.name!r} is complex. A plane needs real parameters.")
-        paths.append(Path(one.name, one.label, steps, values[0, 0].astype(float), diverged[0, 0]))
+    if isinstance(runs, Result):
+        runs._table.require_one_condition("a figure of one loss surface")
+    reader, paths = Reader(runs, by), []
+    reader.require("path", scalar=False)
+    for values, own in reader.parts("optimizer")[0]:
+        name, one = values["optimizer"], reader.read(own, "path")
+        assert one is not None
+        steps, points, diverged, *_ = one.chosen
+        if np.iscomplexobj(points):
+            raise TypeError(f"the path of {name!r} is complex. A plane needs real parameters.")
+        label = "\n".join([name, *one.notes])
+        paths.append(Path(name, label, steps, points[0, 0].astype(float), diverged[0, 0]))
     return paths
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 # Okabe and Ito's colours, with a wine red in place of their yellow, which is lost on white.
@@ -22,7 +22,7 @@ _MARKERS = "osD^vPh"
 class Style(NamedTuple):
     """How a name is drawn: `ax.plot(x, y, **style.line)`."""
 
-    color: str
+    color: Any
     dashes: tuple[float, ...]
     marker: str
 
@@ -74,3 +74,12 @@ def nth(index: int) -> Style:
     """Styles in order, for lines that are not optimizers."""
     colors = [style.color for style in _KNOWN.values()]
     return _style(colors[index % len(colors)], index % len(_DASHES))
+
+
+def shades(values: Sequence[float]) -> list[Style]:
+    """Styles from dark to light, in the order of some numbers."""
+    from matplotlib import colormaps, colors
+
+    ranks = [sorted(values).index(value) for value in values]
+    found = [colors.to_hex(colormaps["viridis"](0.85 * x / (len(values) - 1))) for x in ranks]
+    return [Style(x, (), _MARKERS[k % len(_MARKERS)]) for x, k in zip(found, ranks, strict=True)]

@@ -35,11 +35,11 @@ def schedules(
     lines = {str(name): _rates_at(rate, x) for name, rate in named.items()}
     scale = Scale.of([np.zeros(len(x)), *lines.values()], yscale)
     ax = canvas.axes(ax)
-    scale.apply(ax)
     entries = [
         (ax.plot(x, values, label=name, **nth(index).line)[0], name)
         for index, (name, values) in enumerate(lines.items())
     ]
+    scale.apply(ax)
     canvas.label(ax, "step", "learning rate")
     canvas.legend(ax, entries if isinstance(rates, Mapping) else [])
     return ax
@@ -54,7 +54,6 @@ def range_test(report: RangeTest, *, ax: Axes | None = None) -> Axes:
     ceiling = start + (depth or abs(start)) / 2
     scale = Scale.of(np.minimum([start, *report.smoothed], ceiling))
     ax = canvas.axes(ax)
-    scale.apply(ax)
     ax.set(xscale="log", xlim=rates[[0, -1]])
     entries = [
         (ax.plot(rates, scale.tame(report.losses), color=BLUE, alpha=0.3, lw=1)[0], "loss"),
@@ -70,6 +69,7 @@ def range_test(report: RangeTest, *, ax: Axes | None = None) -> Axes:
     if not np.isfinite(report.losses[-1]):
         exits = scale.exits(rates, report.losses[None])
         entries.append((ax.plot(*exits, color=RED, clip_on=False, **canvas.CROSS)[0], "diverged"))
+    scale.apply(ax)
     canvas.label(ax, "learning rate", "loss", "Range test" if report.bracketed else repr(report))
     canvas.legend(ax, entries)
     return ax
@@ -87,7 +87,6 @@ def batch_variance(
         [np.where(x.predicted > 0, [x.measured, x.predicted], 0) for x in named.values()], None
     )
     ax = canvas.axes(ax)
-    Scale.of(seen, "log" if seen.all() else "symlog").apply(ax)
     entries: canvas.Legend = []
     for index, (name, report) in enumerate(named.items()):
         style, order = nth(index), np.argsort(report.batch_size)
@@ -97,6 +96,7 @@ def batch_variance(
         )
         (line,) = ax.plot(report.batch_size[order], report.predicted[order], **style.line)
         entries += [(dots, f"{name}: measured"), (line, f"{name}: formula")]
+    Scale.of(seen, "log" if seen.all() else "symlog").apply(ax)
     _batch_axis(ax, np.concatenate([report.batch_size for report in named.values()]))
     canvas.label(ax, "batch size", "variance of the batch gradient", "Bars are two standard errors")
     canvas.legend(ax, entries)
@@ -109,7 +109,6 @@ def critical_batch_size(report: CriticalBatchSize, *, ax: Axes | None = None) ->
     sizes, steps, bound = report.batch_sizes, report.steps, report.censored
     span = np.geomspace(sizes[0], sizes[-1], 100)
     ax = canvas.axes(ax)
-    Scale.of([*steps, *report.predict(span)], "log").apply(ax)
     perfect = report.predict(span[0]) * span[0] / span
     entries: canvas.Legend = [
         (ax.plot(sizes[~bound], steps[~bound], "o", color=BLUE, zorder=3)[0], "best configuration"),
@@ -124,6 +123,7 @@ def critical_batch_size(report: CriticalBatchSize, *, ax: Axes | None = None) ->
         knee = ax.axvline(report.value, color=GREEN, linestyle="--")
         band = ax.axvspan(*np.clip(report.interval, *ax.get_xlim()), color=GREEN, alpha=0.12, lw=0)
         entries += [(knee, "critical batch size"), (band, f"{report.confidence:.0%} interval")]
+    Scale.of([*steps, *report.predict(span)], "log").apply(ax)
     headline = repr(report).splitlines()[0]
     canvas.label(ax, "batch size", f"steps to {report.metric} = {report.target:g}", headline)
     canvas.legend(ax, entries)
@@ -197,8 +197,8 @@ def _draw_records(
         first = np.abs(lines[:, 0])
         reach = _BLOWN_UP * first.max(initial=0, where=np.isfinite(first)) or np.inf
     scale = Scale.of(lines.clip(-reach, reach))
-    scale.apply(ax)
-    ax.set_xlim(0, max(steps[-1], 1))
+    ax.set_xmargin(0)
+    ax.update_datalim(np.c_[steps, steps], updatey=False)
     entries: canvas.Legend = []
     crowded = len(names) > 1 + _MOST_NAMED_LEAVES
     for index, (name, values) in enumerate(zip(names, scale.tame(lines), strict=True)):
@@ -210,6 +210,7 @@ def _draw_records(
             entries.append((line, name.split(".", 1)[-1]))
     if len(lost := lines[~np.isfinite(lines[:, -1])]):
         ax.plot(*scale.exits(steps, lost), color=BLACK, clip_on=False, **canvas.CROSS)
+    scale.apply(ax)
     return entries
 
 

@@ -21,12 +21,16 @@ _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 class Scale(NamedTuple):
-    """A scale and the range of its values. `"symlog"` is linear below `threshold`."""
+    """A scale and the range of its values. `"symlog"` is linear below `threshold`.
+
+    Attributes:
+        least: The smallest size among the values, apart from 0.
+    """
 
     kind: str
     low: float
     high: float
-    threshold: float = 1.0
+    least: float = 1.0
 
     @classmethod
     def of(cls, values: ArrayLike, kind: str | None = None) -> Self:
@@ -47,7 +51,11 @@ class Scale(NamedTuple):
         if high - low <= 1e-9 * abs(high):
             spread = abs(high) / 10 or 1.0
             low, high = low - spread, high + spread
-        return cls(kind, float(low), float(high), float(10 ** np.floor(np.log10(least))))
+        return cls(kind, float(low), float(high), float(least))
+
+    @property
+    def threshold(self) -> float:
+        return float(10 ** np.floor(np.log10(self.least)))
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -61,9 +69,17 @@ class Scale(NamedTuple):
         return self.low - margin, self.high + margin
 
     def apply(self, ax: Axes, axis: str = "y") -> None:
+        """Frame what has been drawn.
+
+        Matplotlib is told that these values are the data, and keeps its autoscaling. So a scale
+        that the user sets afterwards frames them too.
+        """
+        seen = np.array([self.low, self.high, np.clip(self.least, self.low, self.high)])
+        getattr(ax.dataLim, f"update_from_data_{axis}")(seen, ignore=True)
+        ax.ignore_existing_data_limits = False
         options = self._linear_part if self.kind == "symlog" else {}
         getattr(ax, f"set_{axis}scale")(self.kind, **options)
-        getattr(ax, f"set_{axis}lim")(self.limits)
+        getattr(ax, f"set_{axis}lim")(self.limits, auto=True)
         if self.kind == "linear":
             ax.ticklabel_format(axis=axis, useOffset=False)  # type: ignore[arg-type]
         self.tick(getattr(ax, f"{axis}axis"))

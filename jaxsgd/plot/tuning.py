@@ -1,25 +1,26 @@
-"""Final scores against one hyperparameter, against two, and against each other."""
+"""Final scores against one hyperparameter or condition, and against two."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsgd.plot import canvas
-from jaxsgd.plot.palette import BLACK, GREY, styles
+from jaxsgd.plot.facets import Colors, Line, Look, Names, arrange, as_names, axes_of, parts_of
+from jaxsgd.plot.palette import GREY
 from jaxsgd.plot.records import show_diverged
 from jaxsgd.plot.scales import Scale
-from jaxsgd.results.comparison import Comparison
-from jaxsgd.results.intervals import Estimate
-from jaxsgd.results.matching import factorize
+from jaxsgd.results.matching import factorize, is_logarithmic
 from jaxsgd.results.result import Result
-from jaxsgd.results.scores import paired, seed_mean
+from jaxsgd.results.scores import DIVERGED, At, as_at, on_seeds, seed_mean, shared_seeds
+from jaxsgd.storage.table import GroupRuns
 from jaxsgd.training.metrics import direction
 
 if TYPE_CHECKING:
+    import xarray as xr
     from matplotlib.axes import Axes
 
 _DIVERGED = "#E8B9AB"
@@ -41,11 +42,7 @@ class _Axis(NamedTuple):
             names = [f"{x:.4g}" if isinstance(x, float) else str(x) for x in shown]
             return cls(np.arange(len(values), dtype=float), False, names)
         places = values.astype(float)
-        if len(places) < 3 or places[0] <= 0:
-            return cls(places, False, None)
-        # Whichever scale spaces the values more evenly.
-        linear, log = (np.diff(x).std() / np.ptp(x) for x in (places, np.log(places)))
-        return cls(places, bool(log < linear), None)
+        return cls(places, is_logarithmic(places), None)
 
     @property
     def edges(self) -> np.ndarray:
@@ -69,76 +66,121 @@ class _Axis(NamedTuple):
             getattr(ax, f"set_{axis}ticks")([], minor=True)
 
 
+class _Profile(NamedTuple):
+    """A line's scores over (value, seed), with the place of each value on the axis."""
+
+    line: Line
+    codes: np.ndarray
+    scores: np.ndarray
+    sign: int
+    notes: list[str]
+
+
 def sensitivity(
     result: Result,
-    metric: str,
+    metric: str | Sequence[str],
     hyperparam: str = "learning_rate",
     *,
+    hue: Names = None,
+    panels: Names = None,
+    by: str | None = None,
     mode: str | None = None,
-    at: str = "last",
+    at: At = "last",
     yscale: str | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """Draw each optimizer's mean score against one hyperparameter, with the others tuned.
+    colors: Colors = None,
+    labels: Mapping[Any, str] | None = None,
+    ax: Axes | Iterable[Axes] | None = None,
+) -> Any:
+    """Draw the mean score against one hyperparameter or condition, with the others tuned.
 
-    The band is the range of the seeds, and a ring marks the best. Where every configuration had a
-    diverged seed, a cross stands at the worse edge. `mode` and `at` are those of `Result.scores`.
+    The band is the range of the seeds, and a ring marks the best value of a hyperparameter. Where
+    every configuration had a diverged seed, a cross stands at the worse edge. Conditions are never
+    tuned. `at` is that of `Result.scores`, and the other options are those of `curves`.
     """
     canvas.require(result, Result, "sweep")
-    scores, sign = result.scores(metric, mode=mode, at=at), direction(metric, mode)
-    known = [name for name in scores.coords if name not in ("config", "seed")]
-    if hyperparam not in known:
+    table, metrics, look = result._table, as_names(metric), Look(colors, labels)
+    if hyperparam not in table.columns:
+        known = list(table.columns)
         raise ValueError(f"the sweep has no hyperparameter {hyperparam!r}; choose from {known}.")
-    given = scores[hyperparam].notnull().values
-    if lacking := [x for x in result.optimizers if x not in scores.optimizer.values[given]]:
-        result = result.sel(optimizer=[x for x in result.optimizers if x not in lacking])
-        scores = result.scores(metric, mode=mode, at=at)
-    values, codes = factorize(scores[hyperparam].values)
-    by_seed = sign * paired(sign * scores.values)
-    axis, costs = _Axis.of(values), seed_mean(sign * by_seed)
-    order = np.lexsort((costs, codes))
-    tuned = {}
-    for name in result.optimizers:
-        own = order[scores.optimizer.values[order] == name]
-        tuned[name] = own[np.unique(codes[own], return_index=True)[1]]
-    shown = np.concatenate(list(tuned.values()))
-    scale = Scale.of(by_seed[shown[np.isfinite(costs[shown])]], yscale)
+    parts, hues = parts_of(table, hue, panels, across=[hyperparam])
+    column = table.columns[hyperparam]
+    has_value = (
+        np.array([x is not None for x in column]) if column.dtype == object else column == column
+    )
+    lacking = [part for part in parts if not has_value[part.runs].any()]
+    parts = [part for part in parts if has_value[part.runs].any()]
+    arranged, codes = arrange(parts, metrics, hues, look), np.zeros(len(column), int)
+    shown = np.concatenate([part.runs for part in parts])
+    values, codes[shown] = factorize(column[shown])
 
-    ax = canvas.axes(ax)
-    scale.apply(ax)
-    axis.apply(ax, "x")
-    entries: canvas.Legend = []
-    lanes = 0  # Each optimizer's crosses get a row of their own, so that none hides another's.
-    for name, style in styles(tuned).items():
-        x, cost = axis.places[codes[tuned[name]]], costs[tuned[name]]
-        sound = np.isfinite(cost)
-        runs = scale.tame(np.where(sound[:, None], by_seed[tuned[name]], np.nan))
-        marker = style.marker if len(x) <= _MOST_MARKERS else None
-        means = scale.tame(np.where(sound, sign * cost, np.nan))
-        (line,) = ax.plot(x, means, marker=marker, markersize=4, label=name, **style.line)
-        ax.fill_between(x, runs.min(1), runs.max(1), color=style.color, alpha=0.16, linewidth=0)
-        if sound.any():
-            best = np.nanargmin(cost)
-            ax.plot(x[best], means[best], "o", color=style.color, fillstyle="none", markersize=11)
-        if len(lost := x[np.isinf(cost)]):
-            height = np.full(len(lost), 0.5 + sign * (0.475 - 0.03 * lanes))
-            ax.plot(
-                lost, height, color=style.color, transform=ax.get_xaxis_transform(), **canvas.CROSS
-            )
-            ax.update_datalim(np.c_[lost, lost], updatey=False)
-            lanes += 1
-        diverged = result.status.values[scores.optimizer.values == name] == "diverged"
-        entries.append((line, "\n".join([name, *show_diverged(diverged)])))
-    ax.autoscale_view(scaley=False)
-    entries.append((canvas.key(marker="o", fillstyle="none", color=GREY, linestyle="none"), "best"))
-    entries += [canvas.diverged_key()] * (lanes > 0)
-    entries += [canvas.remark(f"{name}: no {hyperparam}") for name in lacking]
-    seeds = by_seed.shape[1]
-    notes = [f"mean and range of {seeds:,} seeds"] * (seeds > 1)
-    notes += ["other hyperparameters tuned at each point"] * (len(shown) < len(costs))
-    canvas.label(ax, hyperparam, _score_name(metric, at), "; ".join(notes).capitalize())
-    canvas.legend(ax, entries)
-    return ax
+    judge = result._criterion(by or metrics[0], mode, at)
+    means, statuses = result._mean_costs(judge), table.join(GroupRuns.status_codes)
+    criteria = {name: result._shown(name, judge) for name in metrics}
+    costs = {name: table.join(criterion.costs) for name, criterion in criteria.items()}
+    seeds = np.all([shared_seeds(x[y]) for x in costs.values() for y in table.cells], axis=0)
+
+    def profile(line: Line) -> _Profile:
+        order = line.runs[np.lexsort((means[line.runs], codes[line.runs]))]
+        tuned, sign = (
+            order[np.unique(codes[order], return_index=True)[1]],
+            criteria[line.metric].sign,
+        )
+        scores = sign * on_seeds(costs[line.metric][tuned], seeds)
+        return _Profile(
+            line, codes[tuned], scores, sign, show_diverged(statuses[order] == DIVERGED)
+        )
+
+    profiles = [list(map(profile, panel.lines)) for panel in arranged]
+    kinds: dict[Hashable, list[np.ndarray]] = {}
+    for panel, own in zip(arranged, profiles, strict=True):
+        kinds.setdefault(panel.kind, []).extend(x.scores[np.isfinite(x.scores).all(1)] for x in own)
+    scales = {kind: Scale.of(np.concatenate(x), yscale) for kind, x in kinds.items()}
+
+    axes, axis, entries = axes_of(arranged, ax), _Axis.of(values), []
+    has_best, crosses = hyperparam not in table.conditions, 0
+    for own_ax, panel, own in zip(axes, arranged, profiles, strict=True):
+        axis.apply(own_ax, "x")
+        rows = 0  # Each line's crosses get a row of their own, so that none hides another's.
+        for one in own:
+            is_judge = has_best and one.line.metric == judge.metric
+            handle = _draw_profile(own_ax, one, axis, scales[panel.kind], is_judge, rows)
+            entries.append((handle, "\n".join([one.line.name, *one.notes * (len(axes) == 1)])))
+            rows += bool(np.isinf(one.scores).any())
+        crosses += rows
+        scales[panel.kind].apply(own_ax)
+        name = panel.row if panel.row not in metrics else _score_name(panel.row, at)
+        canvas.label(own_ax, look.text(hyperparam), name, panel.title)
+    ring = canvas.key(marker="o", fillstyle="none", color=GREY, linestyle="none")
+    entries += [(ring, "best")] * has_best + [canvas.diverged_key()] * (crosses > 0)
+    for part in lacking:
+        name = look.describe({x: part.values[x] for x in ("optimizer", *hues) if x in part.values})
+        entries.append(canvas.remark(f"{name}: no {look.text(hyperparam)}"))
+    is_tuned = any(len(x.codes) < len(x.line.runs) for own in profiles for x in own)
+    count = profiles[0][0].scores.shape[1]
+    notes = [f"mean and range of {count:,} seeds"] * (count > 1)
+    notes += [f"{'other ' * has_best}hyperparameters tuned at each point"] * is_tuned
+    return canvas.conclude(axes, entries, "; ".join(notes).capitalize(), is_ours=ax is None)
+
+
+def _draw_profile(
+    ax: Axes, profile: _Profile, axis: _Axis, scale: Scale, has_ring: bool, row: int
+) -> object:
+    style, sign, x = profile.line.style, profile.sign, axis.places[profile.codes]
+    costs = seed_mean(sign * profile.scores)
+    sound = np.isfinite(costs)
+    runs = scale.tame(np.where(sound[:, None], profile.scores, np.nan))
+    means = scale.tame(np.where(sound, sign * costs, np.nan))
+    marker = style.marker if len(x) <= _MOST_MARKERS else None
+    (line,) = ax.plot(x, means, marker=marker, markersize=4, label=profile.line.name, **style.line)
+    ax.fill_between(x, runs.min(1), runs.max(1), color=style.color, alpha=0.16, linewidth=0)
+    if has_ring and sound.any():
+        best = np.nanargmin(costs)
+        ax.plot(x[best], means[best], "o", color=style.color, fillstyle="none", markersize=11)
+    if len(lost := x[np.isinf(costs)]):
+        height = np.full(len(lost), 0.5 + sign * (0.475 - 0.03 * row))
+        ax.plot(lost, height, color=style.color, transform=ax.get_xaxis_transform(), **canvas.CROSS)
+        ax.update_datalim(np.c_[lost, lost], updatey=False)
+    return line
 
 
 def heatmap(
@@ -148,35 +190,73 @@ def heatmap(
     y: str | None = None,
     *,
     boundary: Callable[[np.ndarray], ArrayLike] | None = None,
+    panels: Names = None,
     tune: bool = False,
     mode: str | None = None,
-    at: str = "last",
+    at: At = "last",
     scale: str | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """Draw the mean score over two hyperparameters, with a star on the best.
+    labels: Mapping[Any, str] | None = None,
+    ax: Axes | Iterable[Axes] | None = None,
+) -> Any:
+    """Draw the mean score over two hyperparameters or conditions, with a star on the best.
 
     Cells with a diverged seed have a colour of their own, and empty or unfinished ones have none.
+    Each value of a condition has its own star, or its own panel if it is not on an axis.
 
     Args:
         x, y, tune, mode, at: As the two axes and the options of `Result.pivot`.
         boundary: The stability boundary to draw, as a function from an array of x to y.
+        panels, labels: As in `curves`.
         scale: `"linear"`, `"log"` or `"symlog"` for the colours. By default it suits the values.
     """
+    canvas.require(result, Result, "sweep")
+    table, look, sign = result._table, Look(labels=labels), direction(metric, mode)
+    if unknown := [name for name in as_names(panels) if name not in table.columns]:
+        raise ValueError(f"cannot split the figure by {unknown[0]!r}; choose from {[*table.axes]}.")
+    free = [name for name in table.axes if name not in (x, y, *as_names(panels))]
+    needed = [x, y].count(None)
+    others = [name for name in free if name in table.conditions] if len(free) > needed else []
+    names = [*as_names(panels), *others]
+    pivots = {
+        look.describe(table.values_at(places[0], names)): Result(
+            table.part(places).run_table
+        ).pivot(metric, x, y, tune=tune, mode=mode, at=at)
+        for places in table.places_by(names)
+    }
+    for cells in pivots.values():
+        is_numeric = all(_Axis.of(cells[name].values).names is None for name in cells.dims)
+        if boundary is not None and not (callable(boundary) and is_numeric):
+            raise TypeError(
+                f"boundary must be a function from {cells.dims[0]} to {cells.dims[1]}, and both "
+                f"must be numbers; got {boundary!r}. For example: boundary=lambda b: 2 + 2 * b."
+            )
+    shared = Scale.of(np.concatenate([cells.values for cells in pivots.values()], None), scale)
+    axes = canvas.grid(ax, len(pivots), alone=(7.2, 5.8), each=(4.6, 4.2))
+    name = look.text(metric) if metric in (labels or {}) else _score_name(metric, at)
+    for own, (title, cells) in zip(axes, pivots.items(), strict=True):
+        colors = Scale.of(cells.values, scale) if "problem" in names else shared
+        tuned = tuple(k for k, dim in enumerate(cells.dims[::-1]) if dim not in table.conditions)
+        entries = _draw_cells(own, cells, colors, sign, tuned, boundary, name)
+        canvas.label(own, *map(look.text, cells.dims))
+        canvas.legend_above(own, [canvas.remark(title)] * bool(title) + entries)
+    return canvas.returned(axes)
+
+
+def _draw_cells(
+    ax: Axes,
+    table: xr.DataArray,
+    colors: Scale,
+    sign: int,
+    tuned: tuple[int, ...],
+    boundary: Callable[[np.ndarray], ArrayLike] | None,
+    name: str,
+) -> canvas.Legend:
+    """Stars mark the best along the `tuned` axes of the cells, which lie over (y, x)."""
     from matplotlib import colormaps, patches
 
-    canvas.require(result, Result, "sweep")
-    table, sign = result.pivot(metric, x, y, tune=tune, mode=mode, at=at), direction(metric, mode)
     across, up = (_Axis.of(table[name].values) for name in table.dims)
-    if boundary is not None and not (callable(boundary) and across.names is up.names is None):
-        raise TypeError(
-            f"boundary must be a function from {table.dims[0]} to {table.dims[1]}, and both must "
-            f"be numbers; got {boundary!r}. For example: boundary=lambda beta: 2 + 2 * beta."
-        )
     cells = table.values.T
-    sound, lost, colors = np.isfinite(cells), np.isinf(cells), Scale.of(cells, scale)
-
-    ax = canvas.axes(ax, (7.2, 5.8))
+    sound, lost = np.isfinite(cells), np.isinf(cells)
     ax.grid(False)
     across.apply(ax, "x")
     up.apply(ax, "y")
@@ -191,10 +271,13 @@ def heatmap(
     if sound.any():
         bar = ax.figure.colorbar(mesh, ax=ax)
         colors.tick(bar.long_axis)
-        bar.set_label(canvas.wrap(_score_name(metric, at), 50), parse_math=False)
-        row, column = np.unravel_index(np.nanargmin(sign * cells), cells.shape)
-        (star,) = ax.plot(across.places[column], up.places[row], **canvas.STAR)
-        entries.append((star, f"best: {cells[row, column]:.4g}"))
+        bar.set_label(canvas.wrap(name, 50), parse_math=False)
+    if sound.any() and tuned:
+        costs = np.where(sound, sign * cells, np.inf)
+        rows, columns = np.nonzero(sound & (costs == costs.min(axis=tuned, keepdims=True)))
+        rows, columns = (rows[:1], columns[:1]) if len(tuned) == 2 else (rows, columns)
+        (star,) = ax.plot(across.places[columns], up.places[rows], **canvas.STAR)
+        entries.append((star, "best" + f": {cells[rows[0], columns[0]]:.4g}" * (len(tuned) == 2)))
     if lost.any():
         entries.append((patches.Patch(color=_DIVERGED), "diverged"))
     if boundary is not None:
@@ -203,62 +286,13 @@ def heatmap(
         )
         heights = np.broadcast_to(boundary(along), along.shape)
         entries.append((ax.plot(along, heights, "--", color="#D7191C")[0], "stability boundary"))
-    canvas.label(ax, *map(str, table.dims))
-    canvas.legend_above(ax, entries)
-    return ax
+    return entries
 
 
-def comparison(compared: Comparison, *, gaps: bool = False, ax: Axes | None = None) -> Axes:
-    """Draw the tuned optimizers, best first, with their intervals and their seeds.
-
-    Args:
-        compared: What `Result.compare` returned. Its verdict is the title.
-        gaps: Draw how far each is behind the leader. These paired intervals decide the verdict;
-            those of the scores may overlap although the optimizers are separated.
-    """
-    canvas.require(compared, Comparison, "result.compare(metric)")
-    entries, leader = compared.entries, compared.entries[0]
-    sign = 1 if compared.mode == "min" else -1
-    names = [canvas.wrap(entry.optimizer, 24) for entry in entries]
-    pitch = 0.25 + 0.17 * max(name.count("\n") + 1 for name in names)
-    ax = canvas.axes(ax, (8.5, 2.2 + pitch * len(entries)))
-    style, seen = styles(entry.optimizer for entry in entries), []
-    for row, entry in enumerate(entries):
-        color, marker = style[entry.optimizer].color, style[entry.optimizer].marker
-        if entry.config is None:
-            text = f"no result: {entry.diverged:,} runs diverged, {entry.pending:,} pending"
-            note = ax.text(0.5, row, text, color=color, transform=ax.get_yaxis_transform())
-            note.set(ha="center", va="center", backgroundcolor="white")
-            continue
-        mean, low, high = (entry.gap or Estimate(0, 0, 0)) if gaps else entry.score
-        seeds = sign * (entry.scores - leader.scores) if gaps else entry.scores
-        ax.plot(seeds, np.full(len(seeds), row + 0.22), "|", color=color, alpha=0.6)
-        ax.plot([low, high], [row, row], color=color, linewidth=2.2)
-        face = "white" if entry.separated else color
-        ax.plot(mean, row, marker=marker, color=color, markerfacecolor=face, markersize=8)
-        seen += [mean, low, high, *seeds]
-    Scale.of(seen, "linear" if gaps else None).apply(ax, "x")
-    if ax.get_xscale() == "linear":
-        ax.locator_params(axis="x", nbins=5, min_n_ticks=3)
-    if gaps:
-        ax.axvline(0, color=BLACK, linewidth=0.8, zorder=1)
-    ax.set_yticks(range(len(entries)), names, parse_math=False)
-    ax.set_ylim(len(entries) - 0.4, -0.6)
-    what = f"{compared.report} ({'lower' if sign > 0 else 'higher'} is better)"
-    if gaps:
-        what = f"{compared.report}: behind {leader.optimizer} by"
-    canvas.label(ax, what, "", compared.verdict)
-    mean_key = canvas.key(color=GREY, marker="o")
-    keys = [
-        (mean_key, f"mean, {100 * compared.level:g}% interval" if compared.seeds > 1 else "score")
-    ]
-    if any(entry.separated and entry.config is not None for entry in entries):
-        keys.append(
-            (canvas.key(color=GREY, marker="o", markerfacecolor="white"), "worse than the leader")
-        )
-    canvas.legend(ax, [*keys, (canvas.key(color=GREY, marker="|", linestyle="none"), "one seed")])
-    return ax
-
-
-def _score_name(metric: str, at: str) -> str:
-    return f"{'final' if at == 'last' else at} {metric}"
+def _score_name(metric: str, at: At) -> str:
+    match as_at(at):
+        case "last" | "best":
+            return f"{'final' if at == 'last' else at} {metric}"
+        case (_, count):
+            return f"{metric}, last {count} records"
+    return f"{metric} at step {at}"

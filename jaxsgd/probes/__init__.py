@@ -26,7 +26,7 @@ from jaxsgd.probes.lanczos import hessian_sharpness
 from jaxsgd.probes.moments import example_moments, require_examples
 from jaxsgd.probes.norms import norm
 from jaxsgd.training.data import take_rows
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import Problem, unweighted
 from jaxsgd.training.records import Probe, Record
 from jaxsgd.training.sampling import Sampler
 from jaxsgd.training.step import Snapshot
@@ -225,6 +225,8 @@ def fixed_rows(problem: Problem, rows: int | None, batch: PyTree = None) -> PyTr
     """The same random `rows` of the table at every step and seed; if it has none, `batch`."""
     if problem.rows is None:
         return batch
+    problem = unweighted(problem)
+    assert problem.rows
     if rows is None or (rows := as_count("rows", rows)) >= problem.rows:
         return problem.data
     sampler = Sampler(problem.rows, rows, "reshuffle")

@@ -1,19 +1,22 @@
-"""Hold out validation rows, and scale features with what the training rows alone show."""
+"""Hold out validation and test rows, and scale features with what the training rows alone show."""
 
 import dataclasses
 import numbers
 from collections.abc import Callable, Hashable
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsgd.problems.inputs import Tabular, as_features, column_names
-from jaxsgd.training.sampling import as_seed
+from jaxsgd.training.sampling import as_seed, as_weights
 
-Rows = tuple[np.ndarray, np.ndarray]
-Validation = float | tuple[Tabular, ArrayLike] | list[Tabular] | None
+Rows = tuple[np.ndarray, ...]  # Features, targets and perhaps weights.
+HeldOut = float | tuple[Tabular, ...] | list[Tabular] | None
+# Turns targets into class indices or real numbers, and is given their name for its errors.
+Reader = Callable[[ArrayLike, str], np.ndarray]
+_OPTIONS = {"val": "validation", "test": "test"}
 SCALINGS = ("standard", "minmax", None)
 _HALVES = np.float16, jnp.bfloat16
 
@@ -74,60 +77,78 @@ def _rounding_steps(low: np.ndarray, high: np.ndarray, dtype: np.dtype | None) -
     return np.spacing(np.abs(low)) * np.where(is_narrow, eps / np.finfo(float).eps, 1)
 
 
-def prepare(
-    x: Tabular,
-    y: ArrayLike,
-    read: Callable[[ArrayLike, str], np.ndarray],
-    *,
-    validation: Validation,
+def split(
+    rows: tuple[Any, ...],
+    read: Reader,
+    held_out: dict[str, HeldOut],
     scaling: str | None,
     seed: int,
 ) -> tuple[Rows, dict[str, Rows], Scaler]:
     """Return the scaled training rows, the evaluation sets and the scaler.
 
-    `read(y, name)` gives class indices, by which the split is then stratified, or real targets.
+    Fractions are of all the rows. If the targets are classes, each split is stratified by them.
     """
-    columns, dtype, held = column_names(x), getattr(x, "dtype", None), None
-    x, y = _pair(as_features(x, "x"), read(y, "y"), "x", "y")
-    if isinstance(validation, tuple | list) and len(validation) == 2:
-        held = validation[0], read(validation[1], "y_val")
-        if held[1].shape[1:] != y.shape[1:]:
+    columns, dtype = column_names(rows[0]), getattr(rows[0], "dtype", None)
+    table = read_rows(rows, as_features, read, "")
+    given = {name: x for name, x in held_out.items() if isinstance(x, tuple | list)}
+    parts, left = {}, 1.0
+    for name, fraction in held_out.items():
+        if name in given or fraction is None:
+            continue
+        if not (isinstance(fraction, numbers.Real) and 0 <= float(fraction) < left):
             raise ValueError(
-                f"y_val has shape {held[1].shape} and y has {y.shape}. Pass the same targets."
+                f"{_OPTIONS[name]} must be a fraction from 0 to below {left:g}, or a pair "
+                f"(x_{name}, y_{name}), got {fraction!r}."
             )
-    elif validation is not None:
-        strata = y if y.dtype.kind == "i" else np.zeros(len(y), int)
-        if (chosen := _hold_out(strata, validation, seed)).any():
-            held, x, y = (x[chosen], y[chosen]), x[~chosen], y[~chosen]
-    scaler = Scaler.fit(x.astype(dtype) if dtype in _HALVES else x, scaling)
+        strata = table[1] if table[1].dtype.kind == "i" else np.zeros(len(table[1]), int)
+        if (chosen := _hold_out(strata, float(fraction) / left, seed)).any():
+            parts[name], table = (tuple(x[mask] for x in table) for mask in (chosen, ~chosen))
+        elif fraction:
+            raise ValueError(
+                f"{_OPTIONS[name]}={fraction} holds out none of {len(strata)} rows. Raise it, or "
+                f"pass {_OPTIONS[name]}=0."
+            )
+        left -= float(fraction)
+    scaler = Scaler.fit(table[0].astype(dtype) if dtype in _HALVES else table[0], scaling)
     scaler = dataclasses.replace(scaler, columns=columns)
-    sets = {"val": _pair(scaler(held[0], "x_val"), held[1], "x_val", "y_val")} if held else {}
-    return (scaler(x), y), sets, scaler
+    data = read_rows(table, scaler, _as_it_is, "")
+    sets = {name: read_rows(x, scaler, _as_it_is, f"_{name}") for name, x in parts.items()}
+    sets |= {name: read_rows(x, scaler, read, f"_{name}", data) for name, x in given.items()}
+    return data, dict(sorted(sets.items(), reverse=True)), scaler
 
 
-def _hold_out(strata: np.ndarray, fraction: object, seed: int) -> np.ndarray:
-    """A mask of about `fraction` of each stratum's rows, and never all of them."""
-    if not (isinstance(fraction, numbers.Real) and 0 <= float(fraction) < 1):
+def read_rows(
+    rows: Any, features: Callable[..., np.ndarray], targets: Reader, suffix: str, like: Rows = ()
+) -> Rows:
+    """Read `(x, y)` or `(x, y, weights)`. The weights are scaled to a mean of 1."""
+    if not (isinstance(rows, tuple | list) and len(rows) in (2, 3)):
         raise ValueError(
-            f"validation must be a fraction from 0 to below 1, or a pair (x_val, y_val), got "
-            f"{fraction!r}."
+            f"rows must be a pair (x{suffix}, y{suffix}), or a triple with their weights; got a "
+            f"{type(rows).__name__}."
         )
+    x, y = features(rows[0], f"x{suffix}"), targets(rows[1], f"y{suffix}")
+    if len(x) != len(y):
+        raise ValueError(
+            f"x{suffix} has {len(x)} rows and y{suffix} has {len(y)}. Each row needs one target."
+        )
+    if like and y.shape[1:] != like[1].shape[1:]:
+        raise ValueError(
+            f"y{suffix} has shape {y.shape} and y has {like[1].shape}. Pass the same targets."
+        )
+    name = f"sample_weight{suffix}"
+    return x, y, *(as_weights(weights, len(x), name) for weights in rows[2:] if weights is not None)
+
+
+def _as_it_is(targets: Any, name: str) -> np.ndarray:
+    return targets
+
+
+def _hold_out(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask of about `fraction` of each stratum's rows, and never all of them."""
     rows = len(strata)
     order = np.lexsort((np.random.default_rng(as_seed(seed)).random(rows), strata))
     # Evenly spaced picks from the sorted rows give each stratum its share, to within one row.
-    picked = np.diff(np.floor(np.arange(rows + 1) * float(fraction) + 0.5)) > 0
+    picked = np.diff(np.floor(np.arange(rows + 1) * fraction + 0.5)) > 0
     starts = np.unique(strata[order], return_index=True)[1]
     picked[starts[np.logical_and.reduceat(picked, starts)]] = False
-    if float(fraction) and not picked.any():
-        raise ValueError(
-            f"validation={fraction} holds out none of {rows} rows. Raise it, or pass validation=0."
-        )
     return picked[np.argsort(order)]
-
-
-def _pair(x: np.ndarray, y: np.ndarray, x_name: str, y_name: str) -> Rows:
-    if len(x) != len(y):
-        raise ValueError(
-            f"{x_name} has {len(x)} rows and {y_name} has {len(y)}. Each row needs one target."
-        )
-    return x, y

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from numpy.typing import ArrayLike
 
 from jaxsgd.core.trees import PyTree
@@ -29,9 +28,10 @@ from jaxsgd.problems.losses import (
     cross_entropy,
     decide,
     regression_metrics,
+    squared_error,
 )
 from jaxsgd.problems.networks import Function, Layer, dense, forward, penalize
-from jaxsgd.problems.preparation import Rows, Scaler, Validation, prepare
+from jaxsgd.problems.preparation import HeldOut, Reader, Rows, Scaler, read_rows, split
 from jaxsgd.training.problem import Problem, parameters
 from jaxsgd.training.run import Run, require_params
 
@@ -86,6 +86,17 @@ class Supervised(Problem):
             logits = jnp.stack([jnp.zeros_like(logits), logits], axis=1)
         return np.asarray(jax.nn.softmax(logits))
 
+    def prepare(self, rows: PyTree) -> Rows:
+        """Scale and encode raw rows `(x, y)` or `(x, y, weights)` as the problem's own were."""
+
+        def targets(y: ArrayLike, name: str) -> np.ndarray:
+            if self.classes is not None:
+                return _class_reader(self.classes)(y, name)
+            assert self.target_scaler is not None
+            return _scaled(self.target_scaler, as_targets(y, name, self.target_scaler.columns))
+
+        return read_rows(rows, self.scaler, targets, "")
+
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Any:
         return Problem.tree_unflatten(static, children)
@@ -100,7 +111,9 @@ def linear_regression(
     x: Tabular,
     y: ArrayLike,
     *,
-    validation: Validation = 0.2,
+    validation: HeldOut = 0.2,
+    test: HeldOut = None,
+    sample_weight: ArrayLike | None = None,
     scaling: str | None = "standard",
     init: Function = "xavier",
     l2: float = 0.0,
@@ -120,19 +133,20 @@ def linear_regression(
     """
     _check(init, l2)
     read = functools.partial(as_targets, columns=column_names(y))
-    data, sets, scaler = prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
-    targets = Scaler.fit(data[1], scaling)
+    held_out = {"test": test, "val": validation}
+    data, sets, scaler = split((x, y, sample_weight), read, held_out, scaling, seed)
+    targets = dataclasses.replace(Scaler.fit(data[1], scaling), columns=column_names(y))
 
     def scaled(rows: Rows) -> Rows:
-        return rows[0], targets(rows[1], "y").reshape(rows[1].shape)
+        return rows[0], _scaled(targets, rows[1]), *rows[2:]
 
     data, sets = scaled(data), {name: scaled(rows) for name, rows in sets.items()}
 
     def loss(params: PyTree, batch: Batch, l2: float | jax.Array | None = l2 or None) -> jax.Array:
-        return penalize(optax.l2_loss(forward(params, batch[0]), batch[1]).mean(), params, l2)
+        return penalize(squared_error(forward(params, batch[0]), *batch[1:]), params, l2)
 
     def evaluate(params: PyTree, batch: Batch) -> dict[str, jax.Array]:
-        return regression_metrics(forward(params, batch[0]), batch[1], targets.scale)
+        return regression_metrics(targets.scale, forward(params, batch[0]), *batch[1:])
 
     initialize = _linear(len(scaler.shift), data[1].shape[1:], init)
     return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler, target_scaler=targets)
@@ -142,7 +156,9 @@ def logistic_regression(
     x: Tabular,
     y: ArrayLike,
     *,
-    validation: Validation = 0.2,
+    validation: HeldOut = 0.2,
+    test: HeldOut = None,
+    sample_weight: ArrayLike | None = None,
     scaling: str | None = "standard",
     init: Function = "xavier",
     l2: float = 0.0,
@@ -158,6 +174,9 @@ def logistic_regression(
         x: Features, one row per example. Further axes are flattened.
         y: One label per row: whole numbers, booleans or text.
         validation: The fraction of each class to hold out, a pair `(x_val, y_val)`, or 0.
+        test: Likewise, for a set that is recorded as `test_loss` and `test_accuracy`.
+        sample_weight: How much each row counts in the loss and the metrics. Rows that are held out
+            keep theirs, and a given set may have its own as a third item.
         scaling: `"standard"`, `"minmax"` or `None`. It is fitted on the training rows.
         init: `"xavier"`, `"he"`, `"zeros"` or a function from `jax.nn.initializers`.
         l2: Adds `l2 / 2` times the squared weights to the training loss, but not to `val_loss`.
@@ -172,13 +191,15 @@ def logistic_regression(
     ['fail', 'pass']
     """
     _check(init, l2)
-    classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
+    rows, held_out = (x, as_labels(y, "y"), sample_weight), {"test": test, "val": validation}
+    classes = find_classes(rows[1], classes)
+    data, sets, scaler = split(rows, _class_reader(classes), held_out, scaling, seed)
 
     def loss(params: PyTree, batch: Batch, l2: float | jax.Array | None = l2 or None) -> jax.Array:
-        return penalize(cross_entropy(forward(params, batch[0]), batch[1]), params, l2)
+        return penalize(cross_entropy(forward(params, batch[0]), *batch[1:]), params, l2)
 
     def evaluate(params: PyTree, batch: Batch) -> dict[str, jax.Array]:
-        return classification_metrics(forward(params, batch[0]), batch[1])
+        return classification_metrics(forward(params, batch[0]), *batch[1:])
 
     initialize = _linear(len(scaler.shift), _logits(classes), init)
     return Supervised(initialize, loss, data, sets, evaluate, scaler=scaler, classes=classes)
@@ -190,7 +211,9 @@ def mlp_classifier(
     *,
     hidden: int | Sequence[int] = (64,),
     activation: Function = "relu",
-    validation: Validation = 0.2,
+    validation: HeldOut = 0.2,
+    test: HeldOut = None,
+    sample_weight: ArrayLike | None = None,
     scaling: str | None = "standard",
     init: Function = "he",
     l2: float = 0.0,
@@ -216,7 +239,9 @@ def mlp_classifier(
     _check(init, l2)
     networks.choose("activation", activation, networks.ACTIVATIONS)
     hidden = networks.as_widths(hidden)
-    classes, data, sets, scaler = _classify(x, y, classes, validation, scaling, seed)
+    rows, held_out = (x, as_labels(y, "y"), sample_weight), {"test": test, "val": validation}
+    classes = find_classes(rows[1], classes)
+    data, sets, scaler = split(rows, _class_reader(classes), held_out, scaling, seed)
     features, logits = len(scaler.shift), _logits(classes)
 
     usual = activation
@@ -239,12 +264,14 @@ def mlp_classifier(
         activation: Function = activation,
         l2: float | jax.Array | None = l2 or None,
     ) -> jax.Array:
-        return penalize(cross_entropy(forward(params, batch[0], activation), batch[1]), params, l2)
+        return penalize(
+            cross_entropy(forward(params, batch[0], activation), *batch[1:]), params, l2
+        )
 
     def evaluate(
         params: PyTree, batch: Batch, activation: Function = activation
     ) -> dict[str, jax.Array]:
-        return classification_metrics(forward(params, batch[0], activation), batch[1])
+        return classification_metrics(forward(params, batch[0], activation), *batch[1:])
 
     return Supervised(
         initialize,
@@ -265,21 +292,12 @@ def _linear(features: int, outputs: tuple[int, ...], init: Function) -> Callable
     return initialize
 
 
-def _classify(
-    x: Tabular,
-    y: ArrayLike,
-    classes: ArrayLike | None,
-    validation: Validation,
-    scaling: str | None,
-    seed: int,
-) -> tuple[np.ndarray, Rows, dict[str, Rows], Scaler]:
-    y = as_labels(y, "y")
-    classes = find_classes(y, classes)
+def _class_reader(classes: np.ndarray) -> Reader:
+    return lambda labels, name: encode(as_labels(labels, name), classes, name)
 
-    def read(labels: ArrayLike, name: str) -> np.ndarray:
-        return encode(as_labels(labels, name), classes, name)
 
-    return classes, *prepare(x, y, read, validation=validation, scaling=scaling, seed=seed)
+def _scaled(scaler: Scaler, targets: np.ndarray) -> np.ndarray:
+    return scaler(targets, "y").reshape(targets.shape)
 
 
 def _logits(classes: np.ndarray) -> tuple[int, ...]:

@@ -1,15 +1,20 @@
 """The answer to "which optimizer is best?", and how it is shown."""
 
 import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxsgd.core.display import html_page, show_hyperparams, text_table
 from jaxsgd.results.intervals import METHOD, Estimate
+from jaxsgd.results.tables import Cell, Number, Table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_VERSUS = "versus", "versus_low", "versus_high"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +27,8 @@ class Entry:
         score: Their `mean`, with an interval from `low` to `high`.
         gap: How much worse it is than the leader, likewise; `None` for the leader.
         separated: Whether the leader is shown to be better.
+        versus: How much worse it is than the baseline, if there is one. Below 0 it is better.
+        others: Its score for each seed in each of the further reported metrics.
         configs, runs: The numbers of configurations and of runs that it was given.
         steps: The steps that all of its runs took.
         contenders: The number of configurations that luck could have made its best.
@@ -45,6 +52,14 @@ class Entry:
     near_divergence: bool = False
     gap: Estimate | None = None
     separated: bool = False
+    versus: Estimate | None = None
+    others: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_top(self) -> bool:
+        """Whether it is the leader, or has a score that is not separated from the leader's."""
+        is_close = self.gap is None or (np.isfinite(self.gap.low) and not self.separated)
+        return self.config is not None and bool(is_close)
 
     @property
     def flags(self) -> list[str]:
@@ -73,6 +88,7 @@ class Comparison:
         report: What the optimizers are compared on.
         mode: `"min"` or `"max"`, for `report`.
         entries: One for each optimizer, best first. The first is the leader.
+        baseline: The optimizer that the verdict sets the others against, if any.
         method: How the intervals were made.
     """
 
@@ -82,7 +98,20 @@ class Comparison:
     level: float
     seeds: int
     entries: tuple[Entry, ...]
+    baseline: str | None = None
     method: str = METHOD
+
+    @property
+    def reports(self) -> list[str]:
+        """`report`, and the further metrics that are shown."""
+        return [self.report, *self.entries[0].others]
+
+    @property
+    def description(self) -> str:
+        """What is compared, in a line."""
+        better = "lower" if self.mode == "min" else "higher"
+        seeds = "1 seed" if self.seeds == 1 else f"{self.seeds:,} paired seeds"
+        return f"{self.report} ({better} is better), tuned on {self.metric}, {seeds}"
 
     @property
     def winner(self) -> str | None:
@@ -95,6 +124,11 @@ class Comparison:
     def verdict(self) -> str:
         """The conclusion, in a sentence."""
         leader, *rivals = self.entries
+        if leader.config is None:
+            return "No optimizer finished well on every seed."
+        if self.baseline is not None and rivals and not self._pending:
+            gaps = {entry.optimizer: entry.versus for entry in self.entries if entry.versus}
+            return against_baseline(self.baseline, gaps)
         if self.winner is not None:
             return f"{self.winner} is best."
         if not rivals:
@@ -115,12 +149,33 @@ class Comparison:
             return {
                 **entry.score._asdict(),
                 **dict(zip(("gap", "gap_low", "gap_high"), gap, strict=True)),
+                **(
+                    dict(zip(_VERSUS, entry.versus or (0.0,) * 3, strict=True))
+                    if self.baseline
+                    else {}
+                ),
+                **{name: scores.mean() for name, scores in entry.others.items()},
                 **{name: getattr(entry, name) for name in (*counts, "config", "hyperparams")},
                 "flags": "; ".join(entry.flags),
             }
 
         names = pd.Index([entry.optimizer for entry in self.entries], name="optimizer")
         return pd.DataFrame(map(row, self.entries), names).astype({"config": "Int64"})
+
+    def to_latex(self) -> str:
+        """A `tabular` for the booktabs package, with a row for each optimizer."""
+        return self._table().latex()
+
+    def to_markdown(self) -> str:
+        """The same table in Markdown."""
+        return self._table().markdown()
+
+    def cell(self, optimizer: str, metric: str) -> Cell:
+        """What a paper's table shows of one optimizer in one of the `reports`."""
+        entry = self[optimizer]
+        if metric == self.report:
+            return Number.of(entry.scores, entry.is_top)
+        return Number.of(entry.others[metric])
 
     def __getitem__(self, optimizer: str) -> Entry:
         entries = {entry.optimizer: entry for entry in self.entries}
@@ -145,19 +200,22 @@ class Comparison:
         return any(entry.pending for entry in self.entries)
 
     def _heading(self) -> list[str]:
-        better = "lower" if self.mode == "min" else "higher"
-        seeds = "1 seed" if self.seeds == 1 else f"{self.seeds:,} paired seeds"
-        return [
-            self.verdict,
-            f"{self.report} ({better} is better), tuned on {self.metric}, {seeds}",
-        ]
+        return [self.verdict, self.description]
+
+    def _table(self) -> Table:
+        names = [entry.optimizer for entry in self.entries]
+        rows = [[name, *(self.cell(name, metric) for metric in self.reports)] for name in names]
+        return Table(["optimizer", *self.reports], rows, 1, table_note([self]))
 
     def _rows(self) -> list[dict[str, str]]:
+        behind = "behind by" if self.baseline is None else f"behind {self.baseline} by"
+        gap = operator.attrgetter("gap" if self.baseline is None else "versus")
         return [
             {
                 "optimizer": entry.optimizer,
                 "mean": "-" if entry.config is None else str(entry.score),
-                "behind by": "-" if entry.config is None else str(entry.gap or "-"),
+                behind: str((entry.config is not None and gap(entry)) or "-"),
+                **{name: f"{scores.mean():.4g}" for name, scores in entry.others.items()},
                 "configs": f"{entry.configs:,}",
                 "steps": f"{entry.steps:,}",
                 "best at": show_hyperparams(entry.hyperparams) or "-",
@@ -168,3 +226,27 @@ class Comparison:
     def _notes(self) -> list[str]:
         notes = [f"{100 * self.level:g}% intervals: {self.method}."] if self.seeds > 1 else []
         return notes + [f"{x.optimizer}: {flag}." for x in self.entries for flag in x.flags]
+
+
+def against_baseline(baseline: str, gaps: Mapping[str, Estimate]) -> str:
+    """The verdict on each optimizer, from how much worse than the baseline it is."""
+    found: dict[str, list[str]] = {"better": [], "not separated": [], "worse": []}
+    for name, gap in gaps.items():
+        found["worse" if gap.low > 0 else "better" if gap.high < 0 else "not separated"].append(
+            name
+        )
+    parts = (
+        f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} {what}"
+        for what, names in found.items()
+        if names
+    )
+    return f"Against {baseline}: {'; '.join(parts)}."
+
+
+def table_note(comparisons: Sequence[Comparison]) -> str:
+    """What a reader needs to know of a paper's table."""
+    described = "; ".join(dict.fromkeys(compared.description for compared in comparisons))
+    return (
+        f"Mean and standard deviation of {described}. Bold marks the best, and those not separated "
+        f"from it at {100 * comparisons[0].level:g}%."
+    )

@@ -42,6 +42,22 @@ def factorize(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return column[firsts], codes
 
 
+def combined(codes: list[np.ndarray], size: int) -> np.ndarray:
+    """One code for each combination of some codes."""
+    labels = np.zeros(size, int)
+    for own in codes:
+        labels = np.unique(labels * (own.max() + 1) + own, return_inverse=True)[1]
+    return labels
+
+
+def is_logarithmic(values: np.ndarray) -> bool:
+    """Whether sorted numbers are spaced more evenly on a logarithmic scale than on a linear one."""
+    if len(values) < 3 or values[0] <= 0:
+        return False
+    linear, log = (np.diff(x).std() / np.ptp(x) for x in (values, np.log(values)))
+    return bool(log < linear)
+
+
 def _plain(value: object) -> object:
     is_array = hasattr(value, "__array__") and not isinstance(value, type)
     return np.asarray(value).tolist() if is_array else value

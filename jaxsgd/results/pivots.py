@@ -21,6 +21,7 @@ def pivot(
 
     varying = list(table.axes)
     rows, columns = _choose_axes(table, rows, columns)
+    table.require_one_condition("pivot", apart_from=(rows, columns))
     (row_values, row), (column_values, column) = (
         table.axes.get(name) or factorize(table.columns[name]) for name in (rows, columns)
     )

@@ -4,21 +4,32 @@ import dataclasses
 import functools
 import os
 import pathlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsgd.core.display import html_page
+from jaxsgd.core.display import html_page, show_count, show_value, show_where
 from jaxsgd.core.trees import PyTree
-from jaxsgd.results import compare, labels, pivots
-from jaxsgd.results.comparison import Comparison
-from jaxsgd.results.intervals import deviation
-from jaxsgd.results.runs import model_in_classes, run_of, to_jax
-from jaxsgd.results.scores import DIVERGED, OK, Criterion, lowest, paired, seed_mean, shared_seeds
+from jaxsgd.results import averages, compare, labels, optimum, pivots
+from jaxsgd.results.evaluation import Evaluation
+from jaxsgd.results.intervals import deviation, require_level
+from jaxsgd.results.runs import model_in_classes, problem_of, run_of, to_jax
+from jaxsgd.results.scores import (
+    DIVERGED,
+    OK,
+    At,
+    Criterion,
+    as_at,
+    lowest,
+    paired,
+    seed_mean,
+    shared_seeds,
+)
 from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable
 from jaxsgd.storage.writer import save
+from jaxsgd.training.family import Family, Problems, for_problem
 from jaxsgd.training.metrics import direction, require_metric
-from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import Run
 
 if TYPE_CHECKING:
@@ -26,6 +37,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _HTML_ROWS = 20
+_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +47,7 @@ class Winner:
     Attributes:
         config: The id of the best configuration.
         optimizer: The name of its space.
-        hyperparams: The values that it was given.
+        hyperparams: The values that it was given, apart from the conditions.
         score: Its mean over seeds.
     """
 
@@ -53,7 +65,7 @@ class Result:
         seeds: The value of each seed.
     """
 
-    def __init__(self, run_table: RunTable, like: Problem | None = None) -> None:
+    def __init__(self, run_table: RunTable, like: Family | None = None) -> None:
         self._run_table, self._like = run_table, like
         self._table = labels.ConfigTable(run_table)
         self.configs, self.seeds = self._table.configs, run_table.seeds
@@ -66,18 +78,24 @@ class Result:
     @property
     def metrics(self) -> list[str]:
         """The names of the scalar records."""
-        found = (
-            item for group_runs in self._run_table.groups for item in group_runs.metrics().items()
-        )
-        return list(dict.fromkeys(name for name, values in found if values.ndim == 3))
+        return self._table.metrics
+
+    @property
+    def conditions(self) -> dict[str, list[Any]]:
+        """The values of each condition."""
+        table = self._table
+        return {
+            name: [table.values_at(places[0], [name])[name] for places in table.places_by([name])]
+            for name in table.conditions
+        }
 
     @functools.cached_property
     def history(self) -> "xr.Dataset":
         """The records, over `(config, seed, step)`.
 
-        `optimizer`, each hyperparameter, `batch_size` and `steps` (the run's length) are
-        coordinates on `config`. NaN stands where a run took no record: after it was pruned, or at
-        the steps of configurations with another batch size.
+        `optimizer`, each condition and hyperparameter, `batch_size` and `steps` (the run's length)
+        are coordinates on `config`. NaN stands where a run took no record: after it was pruned, or
+        at the steps of configurations with another batch size or length.
         """
         return self._table.history()
 
@@ -98,9 +116,8 @@ class Result:
         return self._table.label(self._table.join(steps), "stopped_at")
 
     def hyperparams(self, config: int) -> dict[str, Any]:
-        """The values that a configuration was given."""
-        group_runs, row = self._table.find(config)
-        return group_runs.points.at(row)
+        """The values that a configuration was given, apart from the conditions."""
+        return self._table.hyperparams(config)
 
     def run(self, config: int, seed: int) -> Run:
         """One run as `train` would return it, for `resume`, `health`, the plots and `predict`.
@@ -119,7 +136,7 @@ class Result:
         run = run_of(group_runs, group_runs.checkpoint(np.array([row]), np.array([column])), seed)
         if self._like is None or run.params is None:
             return run
-        restore = functools.partial(model_in_classes, self._like, group_runs, row)
+        restore = functools.partial(self._in_classes, group_runs, row)
         best = run.best and run.best._replace(**restore(run.best._asdict()))
         return dataclasses.replace(run, best=best, **restore(vars(run)))
 
@@ -136,7 +153,7 @@ class Result:
         """The model state that goes with `params`."""
         return self._model("state", config, seed, best)
 
-    def scores(self, metric: str, *, mode: str | None = None, at: str = "last") -> "xr.DataArray":
+    def scores(self, metric: str, *, mode: str | None = None, at: At = "last") -> "xr.DataArray":
         """Each run's score, over `(config, seed)`.
 
         A run that diverged, or whose metric is NaN, has the worst score there is: an infinity,
@@ -144,56 +161,116 @@ class Result:
 
         Args:
             mode: `"min"` or `"max"`, if the metric's name does not say.
-            at: Score the `"last"` record, or the `"best"` one.
+            at: Score the `"last"` record, the `"best"` one, the one at a step such as `500`, or the
+                mean of the last few, as in `("last", 5)`.
         """
         criterion = self._criterion(metric, mode, at)
         return self._table.label(criterion.sign * self._table.join(criterion.costs), metric)
 
-    def best(self, metric: str, *, mode: str | None = None, at: str = "last") -> Winner:
+    def best(self, metric: str, *, mode: str | None = None, at: At = "last") -> Winner:
         """The configuration with the best mean score, among those that never diverged.
 
-        While runs are pending, every mean is over the seeds that all of them have finished.
+        While runs are pending, every mean is over the seeds that all of them have finished. Among
+        several conditions there is no best, so choose one with `sel`.
         """
+        self._table.require_one_condition("best")
         criterion = self._criterion(metric, mode, at)
         costs = self._mean_costs(criterion)
         if (place := lowest(costs)) is None:
             raise self._table.nothing_finished(metric)
         config = int(self.configs[place])
-        group_runs, row = self._table.find(config)
+        group_runs, _ = self._table.find(config)
         return Winner(
             config,
             group_runs.space,
-            group_runs.points.at(row),
+            self.hyperparams(config),
             criterion.sign * float(costs[place]),
         )
 
     def compare(
         self,
-        metric: str,
+        metric: str | Mapping[str, str],
         *,
-        report: str | None = None,
+        report: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+        baseline: str | None = None,
         level: float = 0.95,
         mode: str | None = None,
         report_mode: str | None = None,
-        at: str = "last",
-    ) -> Comparison:
+        at: At = "last",
+    ) -> Any:
         """Tune each optimizer on `metric`, and say whether one of them is better than the rest.
 
         Seeds are paired. The intervals allow for the number of optimizers and for the luck of
-        tuning, so a larger grid does not buy a win.
+        tuning, so a larger grid does not buy a win. With named problems, a metric or a mode may be
+        a dict with one for each.
 
         Args:
-            report: The metric to compare the tuned optimizers on, if it is not `metric`.
+            report: The metric to compare the tuned optimizers on, if it is not `metric`. Of a list,
+                the first is compared and the others are shown.
+            baseline: An optimizer to set each of the others against.
             level: The confidence with which the intervals of all the gaps hold together.
             mode, report_mode: `"min"` or `"max"`, if the metric's name does not say.
-            at: Score the `"last"` record, or the one at which `metric` was `"best"`.
+            at: As in `scores`. The `"best"` record is the one at which `metric` was best.
+
+        Returns:
+            A `Comparison`. For several conditions, an `OverallComparison` with one for each.
         """
-        tuning = reported = self._criterion(metric, mode, at)
-        if report not in (None, metric):
-            reported = self._criterion(str(report), report_mode, at)._replace(judge=tuning)
-        elif report_mode is not None:
-            raise ValueError("report_mode is for a report that differs from the metric. Use mode.")
-        return compare.compare(self._table, tuning, reported, level)
+        given = {"metric": metric, "report": report, "mode": mode, "report_mode": report_mode}
+
+        def criteria(where: dict[str, Any], part: labels.ConfigTable) -> list[Criterion]:
+            own = {name: for_problem(value, where, name) for name, value in given.items()}
+            reports = own["report"] or own["metric"]
+            first, *others = [reports] if isinstance(reports, str) else reports
+            for name in (own["metric"], first, *others):
+                require_metric(name, part.metrics, show_where(self._table.varying(where)))
+            tuning = reported = self._criterion(own["metric"], own["mode"], at)
+            if first != tuning.metric:
+                reported = self._criterion(first, own["report_mode"], at)._replace(judge=tuning)
+            elif report_mode is not None:
+                raise ValueError(
+                    "report_mode is for a report that differs from the metric. Use mode."
+                )
+            shown = (self._shown(name, tuning) for name in others)
+            return [tuning, reported, *shown]
+
+        return compare.compare(self._table, criteria, level, baseline)
+
+    def optimum(
+        self,
+        metric: str,
+        hyperparam: str = "learning_rate",
+        *,
+        level: float = 0.95,
+        mode: str | None = None,
+        at: At = "last",
+    ) -> "pd.DataFrame":
+        """The best value of a hyperparameter for each optimizer and condition, between grid points.
+
+        The `value` is the lowest point of a parabola through the scores around the best one, on a
+        logarithmic scale if the grid has one. Other hyperparameters are tuned at each point. `low`
+        and `high` bound it over seeds, and `score` is that of the best configuration.
+
+        It is `bracketed` if worse values lie on both sides. Otherwise the interval is open on one
+        side, and the grid needs extending there or the sweep needs more seeds.
+        """
+        import pandas as pd
+
+        criterion, table = self._criterion(metric, mode, at), self._table
+        require_level(level)
+        tuned = [x for x in table.axes if x not in table.conditions and x != "optimizer"]
+        numeric = [x for x in tuned if table.columns[x].dtype.kind in "if"]
+        if hyperparam not in numeric:
+            raise ValueError(
+                f"optimum needs a hyperparameter with several numbers as values, and "
+                f"{hyperparam!r} is {'a condition' if hyperparam in table.conditions else 'none'}. "
+                f"Choose from {numeric}."
+            )
+        names, rows = ["optimizer", *table.conditions], []
+        for places in table.places_by(names):
+            if hyperparam in (part := table.part(places)).columns and metric in part.metrics:
+                found = optimum.optimum(part, criterion, hyperparam, level)
+                rows.append(table.values_at(places[0], names) | found._asdict())
+        return pd.DataFrame(rows).set_index(names)
 
     def pivot(
         self,
@@ -203,15 +280,15 @@ class Result:
         *,
         tune: bool = False,
         mode: str | None = None,
-        at: str = "last",
+        at: At = "last",
     ) -> "xr.DataArray":
         """The mean score over seeds, on two sorted axes.
 
         A cell with a diverged seed is the worst infinity. One that is empty or unfinished is NaN.
 
         Args:
-            rows, columns: Hyperparameters, or `"optimizer"`. Not needed if exactly two vary.
-            tune: If further axes vary, give the best of each cell instead of an error.
+            rows, columns: Hyperparameters, conditions or `"optimizer"`. Not needed if two vary.
+            tune: If further hyperparameters vary, give the best of each cell instead of an error.
         """
         criterion = self._criterion(metric, mode, at)
         costs = pivots.pivot(self._table, self._mean_costs(criterion), rows, columns, tune)
@@ -221,7 +298,7 @@ class Result:
         """A row for each configuration: its values, its runs by status, and its last records.
 
         Each metric is a mean over all seeds, with its standard deviation. One diverged seed makes
-        that mean the worst there is. Given a `metric`, the rows are ranked by it, best first.
+        that mean the worst there is. Given a `metric`, each condition's rows are ranked by it.
         """
         ranking = None if metric is None else self._criterion(metric, mode)
         codes, columns = self._table.join(GroupRuns.status_codes), {}
@@ -230,18 +307,20 @@ class Result:
                 columns[status] = (codes == code).sum(axis=1)
         for name in self.metrics:
             sign = ranking.sign if ranking and name == metric else _known_direction(name)
-            costs = paired(self._table.join(Criterion(name, sign or 1).costs))
-            means = seed_mean(costs)
+            costs = self._table.join(Criterion(name, sign or 1).costs)
+            means = self._table.within_conditions(lambda x: seed_mean(paired(x)), costs)
             # With no direction there is no worst value.
             columns[name] = sign * means if sign else np.where(np.isinf(means), np.nan, means)
             if len(self.seeds) > 1:
-                columns[f"{name}_std"] = deviation(costs)
+                columns[f"{name}_std"] = self._table.within_conditions(
+                    lambda x: deviation(paired(x)), costs
+                )
         frame = self._table.frame(columns)
         if ranking is None:
             return frame
         means = ranking.sign * columns[ranking.metric]
         # Finished configurations, then unfinished ones, then those that failed.
-        return frame.iloc[np.lexsort((means, columns["diverged"], np.isinf(means)))]
+        return frame.iloc[self._table.ranked(means, columns["diverged"], np.isinf(means))]
 
     def steps_to(self, metric: str, target: float, *, mode: str | None = None) -> "xr.DataArray":
         """The first recorded step at which a run is as good as `target`, over `(config, seed)`.
@@ -261,17 +340,63 @@ class Result:
         """For each configuration, the share of seeds that `reached` the target, and `median_steps`.
 
         The median counts every seed, so it is infinite unless more than half of them got there.
-        The rows are ranked by it.
+        Each condition's rows are ranked by it.
         """
         steps = self.steps_to(metric, target, mode=mode).values
-        if (seeds := shared_seeds(np.where(np.isinf(steps), 0, steps))).any():
-            steps = steps[:, seeds]
-        columns = {"reached": np.isfinite(steps).mean(axis=1), "median_steps": np.median(steps, 1)}
-        order = np.lexsort((-columns["reached"], columns["median_steps"]))
-        return self._table.frame(columns).iloc[order]
+
+        def on_shared_seeds(statistic: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+            def of_condition(steps: np.ndarray) -> np.ndarray:
+                seeds = shared_seeds(np.where(np.isinf(steps), 0, steps))
+                return statistic(steps[:, seeds] if seeds.any() else steps)
+
+            return self._table.within_conditions(of_condition, steps)
+
+        reached = on_shared_seeds(lambda x: np.isfinite(x).mean(axis=1))
+        medians = on_shared_seeds(lambda x: np.median(x, axis=1))
+        frame = self._table.frame({"reached": reached, "median_steps": medians})
+        return frame.iloc[self._table.ranked(-reached, medians)]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A tidy table with a row for each record of each run.
+
+        Its columns are `config`, `seed` and `step`, those of `history`'s coordinates, the run's
+        `status`, its floating-point operations so far as `compute`, and the scalar metrics.
+        """
+        return self._table.records()
+
+    def evaluate(self, problem: Problems, sets: Mapping[str, PyTree] | None = None) -> "Result":
+        """A result that also has the metrics of the final models on new rows, as `<set>_<metric>`.
+
+        They stand at the last record, and with `keep_best` at the best one too.
+
+        Args:
+            problem: What `sweep` was given, or the same with another `evaluate`.
+            sets: Named rows. By default they are each problem's `eval_data`, and only metrics that
+                the result lacks are added.
+        """
+        evaluation = Evaluation(Family(problem), sets, self.seeds)
+        groups = list(map(evaluation, self._run_table.groups))
+        if not evaluation.has_added:
+            raise ValueError(
+                f"there is nothing to add to {self.metrics} ({self._table.show_statuses()}). Give "
+                'new rows, as in evaluate(problem, {"test": rows}), or a problem with new metrics.'
+            )
+        return Result(RunTable(self.seeds, groups), self._like)
+
+    def mean(self, *conditions: str) -> "Result":
+        """The result of averaging each seed's records over some conditions, such as folds.
+
+        A run has diverged if any of its parts has. The mean has no models.
+        """
+        if not conditions or not set(conditions) <= set(self._table.conditions):
+            raise ValueError(
+                f"mean needs the names of conditions, got {list(conditions)}. This result has "
+                f"{self._table.conditions}."
+            )
+        return Result(RunTable(self.seeds, averages.averaged(self._table, conditions)))
 
     def sel(self, **coordinates: Any) -> "Result":
-        """The part with the given `optimizer`, hyperparameters, `config` or `seed`.
+        """The part with the given `optimizer`, conditions, hyperparameters, `config` or `seed`.
 
         Each is a value, a list of values, or a slice that includes both ends. A float matches up
         to rounding.
@@ -287,20 +412,28 @@ class Result:
 
     def _repr_html_(self) -> str:
         metric = "val_loss" if "val_loss" in self.metrics else "train_loss"
-        table = self.summary(metric).head(_HTML_ROWS)
-        return html_page(self._headlines(), table, [f"The best {len(table)} by {metric}."])
+        sizes, table = list(map(len, self._table.cells)), self.summary(metric)
+        each = min(max(1, _HTML_ROWS // len(sizes)), max(sizes))
+        table = table[np.concatenate([np.arange(size) < each for size in sizes])]
+        note = f"The best {each} by {metric}{' in each condition' * (len(sizes) > 1)}."
+        return html_page(self._headlines(), table, [note])
 
     def _headlines(self) -> list[str]:
         lines = [
-            f"Result: {len(self.configs):,} configurations x {len(self.seeds):,} seeds "
-            f"({self._table.show_statuses()})",
+            f"Result: {show_count(len(self.configs), 'configuration')} x "
+            f"{show_count(len(self.seeds), 'seed')} ({self._table.show_statuses()})",
             f"  metrics: {', '.join(self.metrics)}",
         ]
+        for name, values in self.conditions.items():
+            shown = [*map(show_value, values[:_SHOWN]), *["..."] * (len(values) > _SHOWN)]
+            lines.append(f"  condition {name}: {', '.join(shown)}")
         for space in self.optimizers:
             groups = [
                 group_runs for group_runs in self._run_table.groups if group_runs.space == space
             ]
-            names = dict.fromkeys(name for group_runs in groups for name in group_runs.points.at(0))
+            names = dict.fromkeys(
+                name for group_runs in groups for name in self.hyperparams(group_runs.ids[0])
+            )
             steps = sorted({group_runs.steps for group_runs in groups})
             length = f"{steps[0]:,}" + (f" to {steps[-1]:,}" if len(steps) > 1 else "")
             count = sum(len(group_runs.pruned) for group_runs in groups)
@@ -309,14 +442,20 @@ class Result:
             )
         return lines
 
-    def _criterion(self, metric: str, mode: str | None, at: str = "last") -> Criterion:
+    def _criterion(self, metric: str, mode: str | None, at: At = "last") -> Criterion:
         require_metric(metric, self.metrics)
-        if at not in ("last", "best"):
-            raise ValueError(f'at must be "last" or "best", got {at!r}.')
-        return Criterion(metric, direction(metric, mode), at)
+        return Criterion(metric, direction(metric, mode), as_at(at))
+
+    def _shown(self, metric: str, judge: Criterion) -> Criterion:
+        """For a metric that is shown but not ranked, and so needs no direction."""
+        require_metric(metric, self.metrics)
+        if metric == judge.metric:
+            return judge
+        return Criterion(metric, _known_direction(metric) or 1, judge.at, judge)
 
     def _mean_costs(self, criterion: Criterion) -> np.ndarray:
-        return seed_mean(paired(self._table.join(criterion.costs)))
+        costs = self._table.join(criterion.costs)
+        return self._table.within_conditions(lambda x: seed_mean(paired(x)), costs)
 
     def _find(self, config: int, seed: int) -> tuple[GroupRuns, int, int]:
         group_runs, row = self._table.find(config)
@@ -337,7 +476,13 @@ class Result:
             raise ValueError(f"that run did not finish ({status}), so it has no final parameters.")
         ends = group_runs.outcome.build(to_jax([array[run] for array in group_runs.outcomes]))
         model = ends["best"] if best else ends
-        return (model_in_classes(self._like, group_runs, row, model) if self._like else model)[part]
+        return self._in_classes(group_runs, row, model)[part]
+
+    def _in_classes(self, group_runs: GroupRuns, row: int, model: dict[str, Any]) -> dict[str, Any]:
+        if self._like is None:
+            return model
+        like = self._like.at(group_runs.conditions_at(row))
+        return model_in_classes(problem_of(like, group_runs, row, ["init"]), model)
 
 
 def _known_direction(metric: str) -> int | None:

@@ -41,6 +41,7 @@ def run_of(group_runs: GroupRuns, checkpoint: Checkpoint, seed: int) -> Run:
         best=best and Best(*map(best.get, Best._fields)),
         stopped_at=end["stopped_at"],
         seed=seeds,
+        flops=end["flops"] if "flops" in end else jax.device_put(np.float32(0)),
         carry=carry,
         settings=group_runs.settings,
         steps=checkpoint.step,
@@ -48,24 +49,28 @@ def run_of(group_runs: GroupRuns, checkpoint: Checkpoint, seed: int) -> Run:
     )
 
 
-def model_in_classes(
-    like: Problem, group_runs: GroupRuns, row: int, model: dict[str, Any]
-) -> dict[str, PyTree]:
-    """Stored `params` and `state` in the structure that the problem's `init` gives them."""
+def problem_of(like: Problem, group_runs: GroupRuns, row: int, roles: list[str]) -> Problem:
+    """The problem with the values that some of its functions were given in a configuration."""
     values = group_runs.points.at(row)
-    values = {name: values[name] for name in declared(like, "init") if name in values}
+    values = {x: values[x] for role in roles for x in declared(like, role) if x in values}
     for name, stored in values.items():
         if isinstance(stored, Label):
             if name not in like.hyperparams or label(like.hyperparams[name]) != stored:
                 raise ValueError(
-                    f"this run had {name}={stored}, of which a store keeps only the name. Load it "
-                    f"with like=problem.bind({name}={stored})."
+                    f"this run had {name}={stored}, of which a store keeps only the name. Select "
+                    f"its runs, and pass problem.bind({name}={stored})."
                 )
             values[name] = like.hyperparams[name]
-    problem = with_batch_size(like, group_runs.batch_size).bind(**values)
+    return with_batch_size(like, group_runs.batch_size).bind(**values)
+
+
+def model_in_classes(
+    problem: Problem, model: dict[str, Any], stacked: int = 0
+) -> dict[str, PyTree]:
+    """Stored `params` and `state` in the structure that the problem's `init` gives them."""
     templates = jax.eval_shape(lambda: problem.initialize(jax.random.key(0)))
     parts = zip(("params", "state"), templates, strict=True)
-    return {name: in_classes(model[name], template, name) for name, template in parts}
+    return {name: in_classes(model[name], template, name, stacked) for name, template in parts}
 
 
 def to_jax(arrays: list[Any]) -> list[Any]:

@@ -1,43 +1,71 @@
 """One number for each run of a group, such that a run that went wrong can neither win nor hide."""
 
+import numbers
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.storage.table import STATUSES, GroupRuns
 from jaxsgd.training.metrics import reaching
 
 OK, DIVERGED, PRUNED, PENDING = range(len(STATUSES))
 
 
+At = str | int | tuple[str, int]
+
+
 class Criterion(NamedTuple):
-    """A metric at its `"last"` or `"best"` record. `sign` turns it into a cost.
+    """A metric where it is scored, as `Result.scores` describes. `sign` turns it into a cost.
 
     With a `judge`, the best record is the judge's, so that a test metric never picks its own.
     """
 
     metric: str
     sign: int
-    at: str = "last"
+    at: At = "last"
     judge: "Criterion | None" = None
 
     def costs(self, group_runs: GroupRuns) -> np.ndarray:
-        """Lower is better. A run that failed costs infinity, and an unfinished one NaN."""
-        records, codes = group_runs.metrics()[self.metric].real, group_runs.status_codes()
-        if self.at == "last":
-            values = records[..., -1]
-        else:
-            judge = self.judge or self
-            judged = judge.sign * group_runs.metrics()[judge.metric].real
-            best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
-            values = np.take_along_axis(records, best, axis=-1)[..., 0]
+        """Lower is better. A run that failed costs infinity, and one with no such record NaN."""
+        metrics, codes = group_runs.metrics(), group_runs.status_codes()
+        if self.metric not in metrics:
+            return np.full(codes.shape, np.nan)
+        records = metrics[self.metric].real
+        failed, is_unknown = codes == DIVERGED, (codes == PRUNED) | (codes == PENDING)
+        match self.at:
+            case "last":
+                values = records[..., -1]
+            case "best":
+                judge = self.judge or self
+                judged = judge.sign * metrics[judge.metric].real
+                best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
+                values = np.take_along_axis(records, best, axis=-1)[..., 0]
+            case (_, count):
+                with np.errstate(invalid="ignore"):
+                    values = records[..., -_checked_count(group_runs, count) :].mean(
+                        -1, dtype=float
+                    )
+            case int(step):
+                values = records[..., (place := _record_of(group_runs, step))]
+                if step != group_runs.steps:  # What happened later does not count.
+                    failed = ~np.isfinite(metrics["train_loss"][..., place])
+                    is_unknown = group_runs.reached < step
+        is_sparse = self.at != "last" and np.isnan(records[..., 0]).all()
+        if is_sparse and np.isnan(values[codes == OK]).any():
+            raise ValueError(
+                f"{self.metric} was not recorded throughout the runs, so it cannot be scored with "
+                f'at={self.at!r}. Use at="last", or put its set in the problem\'s eval_data.'
+            )
         costs = np.multiply(values, self.sign, dtype=float)
-        costs[(codes == DIVERGED) | ~np.isfinite(costs)] = np.inf
-        costs[(codes == PRUNED) | (codes == PENDING)] = np.nan
+        costs[failed | ~np.isfinite(costs)] = np.inf
+        costs[is_unknown] = np.nan
         return costs
 
     def first_step(self, group_runs: GroupRuns, target: float) -> np.ndarray:
         """The first step at which the metric is as good as `target`, or infinity."""
+        if self.metric not in group_runs.metrics():
+            return np.full(group_runs.reached.shape, np.nan)
         values, codes = group_runs.metrics()[self.metric].real, group_runs.status_codes()
         hits = np.isfinite(values) & (
             self.sign * values <= reaching(self.sign * target, values.dtype)
@@ -46,6 +74,21 @@ class Criterion(NamedTuple):
         return np.select(
             [codes == PENDING, never], [np.nan, np.inf], group_runs.records[hits.argmax(-1)]
         )
+
+
+def as_at(at: object) -> At:
+    """Check where a run is to be scored."""
+    match at:
+        case "last" | "best":
+            return str(at)
+        case ("last", count):
+            return "last", as_count("the number of last records", count)
+        case numbers.Real() if not isinstance(at, bool) and at >= 0 and at == int(float(at)):  # type: ignore[operator]
+            return int(float(at))
+    raise ValueError(
+        f'at must be "last" or "best", a step, or ("last", 5) for the mean of the last five '
+        f"records; got {at!r}."
+    )
 
 
 def shared_seeds(costs: np.ndarray) -> np.ndarray:
@@ -85,3 +128,22 @@ def lowest(costs: np.ndarray) -> int | None:
     """The place of the lowest finite cost, the first among ties; `None` if there is none."""
     finite = np.isfinite(costs)
     return int(np.argmin(np.where(finite, costs, np.inf))) if finite.any() else None
+
+
+def _record_of(group_runs: GroupRuns, step: int) -> int:
+    place = group_runs.taken(step) - 1
+    if group_runs.records[place] != step:
+        raise ValueError(
+            f"the runs of {group_runs.space!r} took no record at step {step}. The nearest are at "
+            f"{group_runs.records[place : place + 2].tolist()}. Choose one, or use record_at."
+        )
+    return place
+
+
+def _checked_count(group_runs: GroupRuns, count: int) -> int:
+    if count >= len(group_runs.records):
+        raise ValueError(
+            f"the runs of {group_runs.space!r} have {len(group_runs.records) - 1} records after "
+            f"step 0, so not the last {count}. Ask for fewer, or record more often."
+        )
+    return count

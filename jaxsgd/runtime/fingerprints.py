@@ -10,11 +10,14 @@ import jax
 
 from jaxsgd.core.cache import MODES
 from jaxsgd.core.fingerprint import digest, label
+from jaxsgd.core.traces import FloatHandle
+from jaxsgd.core.tracing import Scope
 from jaxsgd.runtime.groups import Group
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.storage.layout import to_plain
 from jaxsgd.storage.requests import as_digest
 from jaxsgd.storage.table import GroupRuns, RunTable
+from jaxsgd.training.problem import ROLES
 
 
 def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
@@ -32,8 +35,8 @@ def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
     groups = []
     for group in plan.groups:
         own = _fingerprint(plan, group, of_arrays) if may_be_stored else {}
-        table, _, bound, _ = group.problem.tree_flatten()[0]
-        trees = {"the data": table, "the evaluation data": group.problem.eval_data}
+        table, _, bound, _, weights = group.problem.tree_flatten()[0]
+        trees = {"the data": (table, weights), "the evaluation data": group.problem.eval_data}
         trees["bound values"] = bound
         groups.append(
             GroupRuns(
@@ -47,6 +50,7 @@ def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
                 carry=group.program.carry,
                 fingerprint=functools.partial(_with_data, own, trees, of_arrays),
                 start=group.first,
+                conditions=group.conditions,
             )
         )
     known.clear()
@@ -82,5 +86,25 @@ def _fingerprint(plan: Plan, group: Group, of_arrays: Callable[[Any], str]) -> d
     trunks = {}
     if start := group.start:  # A digest for each seed, so that a branch can be given more of them.
         trunks = {str(seed): of_arrays(start.leaves(k)) for k, seed in enumerate(plan.seeds)}
-    parts |= {"halving": repr(plan.halving), "start": json.dumps(trunks)}
+    within = f" within {', '.join(group.conditions)}" * bool(plan.halving and group.conditions)
+    parts |= {"halving": repr(plan.halving) + within, "start": json.dumps(trunks)}
+    parts |= {"records": "taken in training", "calls": json.dumps(_calls(scope, of_arrays))}
     return {name: repr(value) for name, value in settings.items()} | parts
+
+
+def _calls(scope: Scope, of_arrays: Callable[[Any], str]) -> dict[str, str]:
+    """A digest for each way in which a function of the problem was called.
+
+    No optimizer has a part in them, so `merge` can tell whether two sweeps share their problem.
+    """
+    found = {}
+    for call, (known, *constants) in scope.calls.items():
+        signature, objects = call.signature, scope.tracing.objects
+        roles = [x.name.strip("<>") for x in signature.handles if x.name.startswith("<")]
+        if known and len(roles) == 1 and roles[0] in ROLES:
+            values = [x for x in signature.handles if not x.name.startswith("<")]
+            given = [label(objects[x.name]) for x in values if not isinstance(x, FloatHandle)]
+            key = digest(str(signature.leaves), given, call.differentiated)[:12]
+            arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
+            found[f"{roles[0]} {key}"] = digest(known[0], arrays)[:12]
+    return found

@@ -19,9 +19,9 @@ from jaxsgd.runtime.program import Program, Recipe
 from jaxsgd.runtime.starts import Start
 from jaxsgd.spaces import Points, Space
 from jaxsgd.storage.layout import Layout, to_plain
+from jaxsgd.storage.skeletons import to_json
 from jaxsgd.training.optimizer import Optimizer, as_optimizer
 from jaxsgd.training.problem import (
-    Problem,
     open_loader,
     parameters,
     with_batch_size,
@@ -30,26 +30,30 @@ from jaxsgd.training.problem import (
 from jaxsgd.training.records import with_probe_handles
 from jaxsgd.training.run import swept_values
 from jaxsgd.training.settings import Settings, resolve, resolve_like
-from jaxsgd.training.timeline import record_steps
 
 
 class Request(NamedTuple):
     """What a public call asks of all its groups.
 
     Attributes:
+        problem: A `Problem`. A sweep's is filled in for each condition.
         options: Those that `train` and `sweep` share.
-        stored: The settings of the groups that its store holds.
+        stored: The static values and the settings of the groups that its store holds.
         is_single: Whether it is for the one run of `train` or `resume`.
+        conditions: The names of a sweep's.
+        where: The values of those that have decided the problem and the options.
     """
 
-    problem: Problem
+    problem: Any
     options: dict[str, Any]
     engine: str
-    stored: Sequence[Settings] = ()
+    stored: Sequence[tuple[dict[str, Any], Settings]] = ()
     keep_params: bool = True
     start: Start | None = None
     seed_count: int = 1
     is_single: bool = False
+    conditions: tuple[str, ...] = ()
+    where: dict[str, Any] = {}  # noqa: RUF012
 
     def settings(self, **own: Any) -> tuple[Settings, int]:
         """The settings of a group that has some options of its `own`, and its further steps."""
@@ -58,8 +62,10 @@ class Request(NamedTuple):
             options = self.start.options(problem, options)
             return resolve_like(self.start.runs[0].settings, problem, **options)
         settings, steps = resolve(problem, **options)
-        for old in self.stored:  # The default interval depends on the length, which may be new.
-            if old.batch_size == settings.batch_size and old.shortest_interval == old.record_every:
+        for static, old in self.stored:  # The default interval depends on a length that may be new.
+            is_here = all(static.get(name) == to_json(x) for name, x in self.where.items())
+            is_alike = (old.batch_size, old.record_at) == (settings.batch_size, settings.record_at)
+            if is_here and is_alike and old.shortest_interval == old.record_every:
                 return resolve_like(old, problem, **options)
         return settings, steps
 
@@ -90,6 +96,7 @@ class Group:
 
     Attributes:
         space: The name of their space.
+        conditions: The names of the values in their `points` that are never tuned.
         problem, settings: With the user's own functions, where the program has handles.
         first: The step at which its runs begin.
         records: The steps at which they take records.
@@ -103,6 +110,7 @@ class Group:
         self, request: Request, name: str, source: Any, points: Points, tracing: Tracing
     ) -> None:
         self.space, self.points, self.problem = name, points, request.problem
+        self.conditions = request.conditions
         start, tracing = request.start, Tracing(tracing)
         own = {n: x for n, x in points.static.items() if n == "batch_size"}
         self.settings, steps = request.settings(**own)
@@ -110,9 +118,9 @@ class Group:
         if request.is_single:
             optimizer, samples, values = Optimizer.of(source, tracing), [source], points.static
         else:
-            optimizer, samples, values = self._call_factory(source.factory, steps, tracing)
+            optimizer, samples, values = self._call_factory(source.factory, steps, request, tracing)
         stop = as_count("steps", self.first + steps)
-        self.records = record_steps(self.first, stop, self.settings.record_every)
+        self.records = self.settings.record_steps(self.first, stop)
 
         self.loader = open_loader(self.problem, self.first) if self.settings.has_loader else None
         problem = with_batch_size(self.problem, self.settings.batch_size)
@@ -136,16 +144,15 @@ class Group:
             start = start.onto(program.carry, self.settings, program.held_hyperparameters)
             self.records = np.union1d(start.steps(), self.records)
             for sample in samples:
-                start.require_schedule(sample, program.carry, steps)
+                start.require_schedule(sample, program, steps)
         self.start, self.kinds = start, start.kinds(program) if start else np.zeros(1, int)
 
         needs_jax = _needs_jax(self.settings, self.bound.arrays) if request.is_single else ""
         given = request.engine, program.advance, program.cost
         self.is_auto = request.engine == "auto"
         self.choose = functools.cache(functools.partial(choose, *given, needs_jax=needs_jax))
-        self.engine, self.reason, self.tile = self.choose(request.seed_count, len(points.indices))[
-            0
-        ]
+        grid = request.seed_count, len(points.indices)
+        self.engine, self.reason, self.tile = self.choose(*grid)[0]
 
     def bound_for(self, batch: PyTree) -> BoundProgram:
         """The program for a loader's batches that have the shape of this one."""
@@ -158,7 +165,7 @@ class Group:
         return self._bound[layout]
 
     def _call_factory(
-        self, factory: Callable[..., Any], steps: int, tracing: Tracing
+        self, factory: Callable[..., Any], steps: int, request: Request, tracing: Tracing
     ) -> tuple[Optimizer, list[optax.GradientTransformation], dict[str, Any]]:
         """The traced optimizer, some real ones, and the hyperparameters that the problem takes."""
         points, batch_size, accepted = self.points, self.settings.batch_size, self.problem.accepts
@@ -170,15 +177,17 @@ class Group:
         offered |= {"batch_size": batch_size} if batch_size else {}
         declared, takes_any = factory_parameters(factory)
         if takes_any:  # With `**kwargs` it gets what is left over too.
-            declared = {*declared, *(values.keys() - {*accepted, "batch_size"})}
+            declared = {*declared, *(values.keys() - {*accepted, *request.where, "batch_size"})}
 
         def arguments(values: dict[str, Any]) -> dict[str, Any]:
             return {n: x for n, x in (offered | values).items() if n in declared}
 
         # Traced values escape the factory's own checks, so it is called with real ones too.
         indices = telling(points.floats.values())
-        samples = [as_optimizer(factory(**arguments(points.at(index)))) for index in indices]
-        optimizer = Optimizer.from_factory(factory, arguments(values), tracing)
+        takes_key = "key" in declared and "key" not in values
+        key = {"key": jax.random.key(0)} if takes_key else {}
+        samples = [as_optimizer(factory(**arguments(points.at(x)), **key)) for x in indices]
+        optimizer = Optimizer.from_factory(factory, arguments(values), tracing, takes_key)
         return optimizer, samples, {n: x for n, x in values.items() if n in accepted}
 
 
@@ -211,7 +220,7 @@ def factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bo
     """The names that a factory declares, and whether it takes others too."""
     kinds = {parameter.kind for parameter in inspect.signature(factory).parameters.values()}
     bound = factory.keywords if isinstance(factory, functools.partial) else {}
-    offered = {"total_steps", "start_step", "batch_size"}
+    offered = {"total_steps", "start_step", "batch_size", "key"}
     declared = parameters(factory).keys() - (bound.keys() & offered)
     return declared, inspect.Parameter.VAR_KEYWORD in kinds
 

@@ -7,11 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxsgd.core.cache import CACHE
 from jaxsgd.core.fingerprint import digest, fingerprint, outline
+from jaxsgd.core.flops import count_flops, is_dynamic
 from jaxsgd.core.jaxprs import Graph, nbytes
 from jaxsgd.core.tracing import Scope
 from jaxsgd.core.trees import PyTree
@@ -22,9 +24,10 @@ from jaxsgd.storage.layout import Layout
 from jaxsgd.training import step
 from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
-from jaxsgd.training.optimizer import Optimizer, find_states
+from jaxsgd.training.methods import find_states
+from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.problem import Problem
-from jaxsgd.training.records import Record, eval_params, outcome, record
+from jaxsgd.training.records import Record, eval_model, outcome, record
 from jaxsgd.training.sampling import Sampler, Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import Carry, RunSpec
@@ -74,6 +77,7 @@ class Program:
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
         digests: For each of the user's functions, a digest of its trace and the constants that it
             reads, so that a store can tell which has changed. Our own code has digests too.
+        batch: The layout of a step's batch.
         places: A carry that has the place of each leaf in the list of them.
         held_hyperparameters: The places of those that the optimizer keeps in its state.
         max_steps: The most steps in a segment.
@@ -85,15 +89,21 @@ class Program:
         self.recipe, self._optimizer, settings = recipe, optimizer, recipe.settings
         self.pace: dict[tuple[str, Tile], float] = {}
         self.fastest: dict[Hashable, int] = {}
-        self.constants = scope.names
+        self.constants, self._is_metered = scope.names, False
         self._swept = {name for name, numbers in scope.numbers.items() if numbers.ndim}
 
         self.model_constants = sorted(self._trace(scope, _model).read, key=self.constants.index)
         model = self._trace(scope, _model, constants=self.model_constants)
-        begin = self._trace(scope, lambda spec, model: (step.begin(spec, *model),), *model.results)
+        begin = self._trace(scope, self._begin, *model.results)
         (self.carry,) = begin.results
         parts = {"init": model} | self._trace_parts(scope)
         self.places: Carry = self.carry.places()
+        self.batch = parts["data"].results[0]
+        update = parts["optimizer"].jaxpr
+        self._is_metered = is_dynamic(update)
+        self._flops = count_flops(parts["loss"].jaxpr) + (not self._is_metered) * count_flops(
+            update
+        )
         finish = self._trace(scope, self._outcome, self.carry, recipe.batch)
         self.record, self.outcome = parts["evaluate or probes"].results[0], finish.results[0]
         self.carry_axes = self._carry_axes(begin, parts["optimizer"])
@@ -108,8 +118,12 @@ class Program:
             )
         most = feed_length(recipe.batch.nbytes) - 1 if settings.has_loader else max(most, 16)
         most_intervals = max(1, room * _RECORD_BYTES // self.record.nbytes)
-        most = min(most, most_intervals * settings.record_every)
-        self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
+        if settings.record_at is None:
+            most = min(most, most_intervals * settings.record_every)
+            self.max_steps, self.max_intervals = capacity(recipe.steps, settings.record_every, most)
+        else:
+            self.max_steps = min(most, recipe.steps)
+            self.max_intervals = min(most_intervals, len(settings.record_at) + 2)
         self.cost = self._cost(parts, scope)
 
         model_axes = Axes(seed=True, config=not self._swept.isdisjoint(self.model_constants))
@@ -176,8 +190,10 @@ class Program:
 
         def with_spec(seed: Any, given: dict[str, Any], problem: Problem, *rest: Any) -> Any:
             with scope.supplying(given, read):
-                spec = RunSpec(problem, self._optimizer, self.recipe.settings, seed)
-                return function(spec, *rest)
+                optimizer, settings = self._optimizer.of_run(seed), self.recipe.settings
+                return function(
+                    RunSpec(problem, optimizer, settings, seed, self._is_metered), *rest
+                )
 
         blanks = OrderedDict((name, scope.arrays.get(name, 0.0)) for name in names)
         traced = trace(with_spec, _SEED, Layout.of(blanks), self.recipe.problem, *arguments)
@@ -197,9 +213,18 @@ class Program:
         traced = trace(rows, _SEED, Layout.of(sampler.cursor(0)))
         return traced.stage([BY_SEED, SHARED], [BY_SEED], once=False)
 
+    def _begin(self, spec: RunSpec, model: tuple[PyTree, PyTree]) -> tuple[Carry]:
+        return (step.begin(spec, *model, self.recipe.batch.zeros()),)
+
     def _outcome(self, spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[dict[str, Any]]:
         end = outcome(spec, carry, batch)
-        kept = {"diverged": end.diverged, "stopped_at": end.stopped_at}
+        kept: dict[str, Any] = {"diverged": end.diverged, "stopped_at": end.stopped_at}
+        kept["flops"] = jnp.float32(self._flops)
+        if self._is_metered and carry.flops:
+            steps = carry.step if end.stopped_at is None else end.stopped_at
+            kept["flops"] += carry.flops[0] / jnp.maximum(
+                jnp.where(steps < 0, carry.step, steps), 1
+            )
         if self.recipe.keep_params:
             kept |= {"params": end.params, "state": end.state}
         best = end.best and end.best._asdict()
@@ -222,7 +247,7 @@ class Program:
             return carry._replace(opt_state=opt_state), updates, spec.optimizer.init(carry.params)
 
         def measures(spec: RunSpec, carry: Carry, batch: Any) -> tuple[Any, ...]:
-            return record(spec, carry, batch)[1], eval_params(spec, carry)
+            return record(spec, carry, batch)[1], eval_model(spec, carry)
 
         gradient = self._trace(scope, loss, self.carry, batch)
         return {
@@ -266,8 +291,10 @@ class Program:
         )
         settings, sampler = self.recipe.settings, self.recipe.settings.sampler
         share = 1 / settings.record_every + 1 / self.recipe.steps
+        if settings.record_at is not None:
+            share = min(1, (len(settings.record_at) + 2) / self.recipe.steps)
         work = loss.then(update).then(measures, share).then(data, 0)._replace(largest=loss.largest)
-        (batch,) = parts["data"].results
+        batch = self.batch
         microbatches = (settings.batch_size or 0) / (settings.microbatch_size or np.inf)
         scratch = 4 * loss.elements / max(1, microbatches)
         kept = 2 * self.carry.nbytes + self.outcome.nbytes + self.max_intervals * self.record.nbytes

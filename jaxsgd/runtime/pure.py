@@ -18,7 +18,6 @@ from jaxsgd.training.rollout import rollout
 from jaxsgd.training.run import Run
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.step import Carry, RunSpec, begin
-from jaxsgd.training.timeline import record_steps
 
 
 def is_transformed() -> bool:
@@ -51,7 +50,7 @@ def train_pure(request: Request, optimizer: optax.GradientTransformation, seed: 
         carry, history = tracing.call(_whole, spec, carry, first, stop, differentiated=True)
         end = tracing.call(outcome, spec, carry, differentiated=True)
 
-    history = {"step": record_steps(first, stop, settings.record_every), **history}
+    history = {"step": settings.record_steps(first, stop), **history}
     if start:
         past = start.runs[0].history
         taken = len(past["step"]) if first == start.runs[0].steps else len(start.steps())
@@ -67,6 +66,7 @@ def train_pure(request: Request, optimizer: optax.GradientTransformation, seed: 
         **end._asdict(),
         history={name: jnp.asarray(values) for name, values in history.items()},
         seed=jax.device_put(seed),
+        flops=jnp.float32(0),
         carry=carry,
         settings=settings,
         steps=stop,
@@ -79,4 +79,4 @@ def _begin(spec: RunSpec) -> Carry:
 
 
 def _whole(spec: RunSpec, carry: Carry, start: int, stop: int) -> tuple[Carry, Record]:
-    return rollout(spec, carry, start, record_steps(start, stop, spec.settings.record_every))
+    return rollout(spec, carry, start, spec.settings.record_steps(start, stop))

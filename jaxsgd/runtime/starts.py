@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxsgd.core.fingerprint import digest
+from jaxsgd.core.fingerprint import digest, is_key
 from jaxsgd.core.trees import has_tracer
 from jaxsgd.engines.interface import SHARED
 from jaxsgd.results.result import Result
@@ -17,6 +17,7 @@ from jaxsgd.runtime.program import Program
 from jaxsgd.storage.layout import Layout, Leaf, to_plain
 from jaxsgd.storage.table import Checkpoint, history_dtype
 from jaxsgd.training.endings import has_ended
+from jaxsgd.training.methods import with_own_noise
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import Run, has_stopped, require_carry
 from jaxsgd.training.settings import Settings, options_of
@@ -75,7 +76,8 @@ class Start(NamedTuple):
             )
             for run in dict.fromkeys(runs)
         }
-        return cls(step, [moved[run] for run in runs], is_branch)
+        runs = [moved[run] for run in runs]
+        return cls(step, list(map(_with_seed, runs, seeds)) if is_branch else runs, is_branch)
 
     def options(self, problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
         """The options of the earlier runs, apart from those that are `given`."""
@@ -146,12 +148,13 @@ class Start(NamedTuple):
         return Checkpoint(self.step, configs, seeds, history, [], carry)
 
     def require_schedule(
-        self, optimizer: optax.GradientTransformation, carry: Layout, steps: int
+        self, optimizer: optax.GradientTransformation, program: Program, steps: int
     ) -> None:
         """Refuse an optimizer whose schedule has ended by the start."""
+        carry = program.carry
         leaves = {k: np.zeros(x.shape, x.dtype) for k, x in enumerate(carry.leaves)}
         state = carry.build(list((leaves | self.leaves(0)).values()))
-        if has_ended(optimizer, state.params, state.opt_state, steps):
+        if has_ended(optimizer, state.params, state.opt_state, program.batch.zeros(), steps):
             raise ValueError(
                 f"the optimizer's schedule has ended by step {self.step}, so the run would go on "
                 "at a rate of 0. A schedule counts from the first step of the whole run. Give it "
@@ -175,6 +178,15 @@ def _last_step(run: Run, options: Collection[str]) -> int:
             "there, pass stop=None or a Stop."
         )
     return int(np.asarray(run.stopped_at))
+
+
+def _with_seed(run: Run, seed: int) -> Run:
+    """The run with the noise that its optimizer is to have under another seed."""
+    carry = require_carry(run)
+    if not any(map(is_key, jax.tree.leaves(carry.opt_state))):
+        return run
+    opt_state = with_own_noise(with_own_noise(carry.opt_state, run.seed), np.uint32(seed))
+    return dataclasses.replace(run, carry=carry._replace(opt_state=opt_state))
 
 
 def _new_monitors(run: Run, settings: Settings, places: Carry) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxsgd.core.checks import as_count
-from jaxsgd.storage.table import GroupRuns
+from jaxsgd.results.labels import ConfigTable
+from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.training.metrics import direction
 
 
@@ -42,8 +43,8 @@ class Halving:
     """Keep the best `1 / factor` of each space's configurations at each of `rungs` records.
 
     The last rung is at `1 / factor` of the run, the one before at `1 / factor**2`, and so on, each
-    moved up to the next record. Configurations are ranked by their mean over seeds and pruned
-    whole, so seeds stay paired. One with a diverged seed is always pruned.
+    moved up to the next record. Configurations are ranked within each condition by their mean over
+    seeds, and pruned whole, so seeds stay paired. One with a diverged seed is always pruned.
 
     Args:
         metric: A recorded scalar, such as `"val_loss"`.
@@ -91,13 +92,15 @@ class ByRungs:
 
     def _prune(self, groups: list[GroupRuns], rung: int) -> None:
         """Mark the configurations of one space that fall behind at a rung."""
-        costs = np.concatenate([self._costs(group_runs, rung) for group_runs in groups])
-        count = math.ceil(len(costs) / self._halving.factor ** (rung + 1))
+        table = ConfigTable(RunTable(np.arange(groups[0].seed_count), groups))
+        costs = table.join(lambda group_runs: self._costs(group_runs, rung))
         survives = np.zeros(len(costs), bool)
-        survives[np.argsort(costs, kind="stable")[:count]] = True
-        survives &= np.isfinite(costs)
-        cuts = np.cumsum([len(group_runs.pruned) for group_runs in groups])[:-1]
-        for group_runs, part in zip(groups, np.split(survives, cuts), strict=True):
+        for places in table.cells:
+            count = math.ceil(len(places) / self._halving.factor ** (rung + 1))
+            survives[places[np.argsort(costs[places], kind="stable")[:count]]] = True
+        for group_runs, part in zip(
+            groups, table.split(survives & np.isfinite(costs)), strict=True
+        ):
             group_runs.pruned |= ~(part | _has_stopped(group_runs, self._record(group_runs, rung)))
 
     def _costs(self, group_runs: GroupRuns, rung: int) -> np.ndarray:

@@ -69,9 +69,11 @@ class Worker(NamedTuple):
 def has_equal_intervals(group: Group, device: jax.Device) -> bool:
     """An accelerator asks the host before each iteration of a loop of unknown length.
 
-    So it gets loops of known length, unless the run has to wait for the host anyway.
+    So it gets loops of known length, unless the run has to wait for the host anyway, or its
+    records are so uneven that each interval would be compiled.
     """
-    return device.platform != "cpu" and not (group.loader or group.program.cost.work.is_open)
+    waits = group.loader or group.program.cost.work.is_open
+    return device.platform != "cpu" and not waits and group.settings.record_at is None
 
 
 def run_task(

@@ -20,7 +20,7 @@ def pack(group_runs: GroupRuns, checkpoint: Checkpoint) -> dict[str, Any]:
             foreign = not issubclass(array.dtype.type, np.number | np.bool_)
             arrays[part + leaf.name] = array.view(f"u{array.itemsize}") if foreign else array
     twins = _twins(group_runs)
-    for name in (f"carry{x.name}" for x in group_runs.carry.leaves if checkpoint.carry):
+    for name in [name for name in arrays if name.startswith(("outcome", "carry"))]:
         if name in twins and np.array_equal(_bits(arrays[name]), _bits(arrays[twins[name]])):
             del arrays[name]
         elif _is_repeated(arrays[name]):

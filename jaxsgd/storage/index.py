@@ -43,19 +43,19 @@ class StoreIndex(NamedTuple):
 
 
 def index_of(run_table: RunTable) -> StoreIndex:
-    """Describe a table. A group's key says which space, conditions and static values it is for."""
+    """Describe a table. A group's key says which space and static values it is for."""
     groups = {}
     seen: collections.Counter[str] = collections.Counter()
     for group_runs in run_table.groups:
         about: dict[str, Any] = {
             "space": group_runs.space,
-            "conditions": {name: to_json(x) for name, x in group_runs.conditions.items()},
             "static": {name: to_json(x) for name, x in group_runs.points.static.items()},
             "floats": sorted(group_runs.points.floats),
         }
         identity = json.dumps(about, sort_keys=True)
         seen[identity] += 1  # Two lambdas have one label.
         about |= {
+            "conditions": list(group_runs.conditions),
             "settings": settings_to_json(group_runs.settings),
             "start": group_runs.start,
             "lengths": [group_runs.steps],
@@ -90,7 +90,7 @@ def run_table_of(index: StoreIndex) -> RunTable:
             records=records,
             fingerprint=about["fingerprint"].copy,
             start=about["start"],
-            conditions={name: from_json(value) for name, value in about["conditions"].items()},
+            conditions=tuple(about["conditions"]),
             tiles=about["tiles"],
             **{part: layout_from_json(about[part]) for part in _TREES},
         )

@@ -50,6 +50,9 @@ class Layout(NamedTuple):
         """The tree with the place of each leaf in the list of them."""
         return self.structure.unflatten(range(len(self.leaves)))
 
+    def zeros(self) -> PyTree:
+        return self.build([np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves])
+
     def build(self, arrays: Sequence[Any]) -> PyTree:
         """The inverse of `to_plain`."""
         return self.structure.unflatten(
@@ -58,17 +61,20 @@ class Layout(NamedTuple):
         )
 
 
-def in_classes(tree: PyTree, template: PyTree, name: str) -> PyTree:
-    """The leaves of `tree` in the structure of `template`, which has the same paths and shapes."""
+def in_classes(tree: PyTree, template: PyTree, name: str, stacked: int = 0) -> PyTree:
+    """The leaves of `tree` in the structure of `template`, which has the same paths and shapes.
+
+    The leaves may have some `stacked` axes before their own.
+    """
     found = {tuple(map(_key, path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
     def leaf_at(path: jax.tree_util.KeyPath, wanted: Any) -> Any:
         leaf = found.pop(tuple(map(_key, path)), None)
-        if leaf is None or leaf.shape != wanted.shape:
+        shape = "none" if leaf is None else leaf.shape[stacked:]
+        if shape != wanted.shape:
             raise ValueError(
                 f"the problem's init gives {name}{jax.tree_util.keystr(path)} of shape "
-                f"{wanted.shape}, and the run has {'none' if leaf is None else leaf.shape}. Pass "
-                "the problem that it was trained on."
+                f"{wanted.shape}, and the run has {shape}. Pass the problem that it was trained on."
             )
         return leaf
 

@@ -24,7 +24,7 @@ def _from_format_1(manifest: Manifest, tables: Tables) -> tuple[Manifest, Tables
         steps, every = about["steps"], about["record_every"]
         kept = "space", "static", "floats", "fingerprint", "record", "outcome"
         groups[key] = {name: about[name] for name in kept} | {
-            "conditions": {},
+            "conditions": [],
             "settings": {"record_every": every, "batch_size": about["batch_size"]},
             "start": 0,
             "lengths": [steps],

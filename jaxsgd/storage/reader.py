@@ -2,7 +2,7 @@
 
 import contextlib
 import pathlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,10 +33,11 @@ class CheckpointFile(NamedTuple):
     seeds: np.ndarray
 
 
-def stored_settings(folder: pathlib.Path) -> list[Settings]:
-    """The settings of each group of a store, if there is one in the current format."""
+def stored_settings(folder: pathlib.Path) -> list[tuple[dict[str, Any], Settings]]:
+    """The static values, as JSON, and the settings of each group of a current store."""
     groups = read_manifest(folder)["groups"] if (folder / MANIFEST).is_file() else {}
-    return [settings_from_json(x["settings"]) for x in groups.values() if "settings" in x]
+    current = (about for about in groups.values() if "settings" in about)
+    return [(about["static"], settings_from_json(about["settings"])) for about in current]
 
 
 def read_store(folder: pathlib.Path) -> RunTable:

@@ -36,15 +36,15 @@ def require_fresh(folder: pathlib.Path, stored: StoreIndex, request: StoreIndex)
     both = [key for key in request.groups if key in stored.groups]
     for key in both:
         then, now = (index.groups[key].about for index in (stored, request))
-        changes = _changes(then["fingerprint"], now["fingerprint"])
+        changed = changes(then["fingerprint"], now["fingerprint"])
         (steps,), longest = now["lengths"], max(then["lengths"])
-        if steps not in then["lengths"] and (reason := _why_not(now, longest, changes)):
-            changes = [f"steps was {longest} and is {steps}, {reason}"]
-        if changes:
+        if steps not in then["lengths"] and (reason := _why_not(now, longest, changed)):
+            changed = [f"steps was {longest} and is {steps}, {reason}"]
+        if changed:
             whose = "" if now["space"] == "optimizer" else f" for {now['space']!r}"
             raise StoreError(
                 f"the store {folder} holds another experiment. What differs{whose}: "
-                f"{'; '.join(changes)}. {_REMEDY}"
+                f"{'; '.join(changed)}. {_REMEDY}"
             )
     # A stored group that is asked for again vouches for the code behind the new ones.
     vouched = {request.groups[key].about["space"] for key in both}
@@ -65,7 +65,7 @@ def stored_ids(stored: StoreIndex, request: StoreIndex) -> dict[str, np.ndarray]
     ids = {key: np.full(len(group.configs.ids), -1) for key, group in request.groups.items()}
     for key in ids.keys() & stored.groups.keys():
         old, new = stored.groups[key].configs, request.groups[key].configs
-        there, here = matches(_numbered(old), _numbered(new))
+        there, here = matches(numbered(old), numbered(new))
         ids[key][here] = old.ids[there]
     free = 1 + max(group.configs.ids.max() for group in stored.groups.values())
     places = {key: request.groups[key].configs.order[own < 0] for key, own in ids.items()}
@@ -94,7 +94,8 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
         }
         groups[key] = StoredGroup(
             old.about
-            | {"lengths": lengths, "tiles": new.about["tiles"], "fingerprint": fingerprint},
+            | {"lengths": lengths, "fingerprint": fingerprint}
+            | {name: new.about[name] for name in ("tiles", "conditions")},
             max(old.records, new.records, key=lambda records: records[-1]),
             Configs(*map(np.concatenate, zip(new.configs, extra, strict=True))),
         )
@@ -106,7 +107,7 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
     return StoreIndex(seeds, groups)
 
 
-def _numbered(configs: Configs) -> np.ndarray:
+def numbered(configs: Configs) -> np.ndarray:
     """The floats, and a column that numbers the copies of a repeated point by their ids."""
     order = np.lexsort((configs.ids, *configs.floats.T))
     rows, places = configs.floats[order], np.arange(len(order))
@@ -116,14 +117,14 @@ def _numbered(configs: Configs) -> np.ndarray:
     return np.column_stack([configs.floats, copies])
 
 
-def _why_not(now: dict[str, Any], longest: int, changes: list[str]) -> str | None:
-    """Why stored runs cannot be taken to another length, unless `changes` say more."""
+def _why_not(now: dict[str, Any], longest: int, changed: list[str]) -> str | None:
+    """Why stored runs cannot be taken to another length, unless `changed` says more."""
     fingerprint = now["fingerprint"]
-    if changes:
+    if changed:
         return (
             "and the optimizer has changed with it. Runs cannot go on under a schedule that "
             "depends on their length; branch from them with start= or jaxsgd.resume"
-            if changes == ["optimizer"]
+            if changed == ["optimizer"]
             else None
         )
     if now["lengths"][0] < longest:
@@ -135,12 +136,17 @@ def _why_not(now: dict[str, Any], longest: int, changes: list[str]) -> str | Non
     return None
 
 
-def _changes(then: dict[str, str], now: dict[str, str]) -> list[str]:
+def changes(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """What differs between two fingerprints, in words."""
     old, new = (json.loads(fingerprint["start"]) for fingerprint in (then, now))
     shared = old.keys() & new.keys()
     if any(old[seed] != new[seed] for seed in shared) or ((old or new) and not shared):
         return [_OTHER_START]
-    names = [name for name in now if name not in ("versions", "start") and then[name] != now[name]]
+    names = [
+        name
+        for name in now
+        if name not in ("versions", "start", "calls") and then[name] != now[name]
+    ]
     settings = [name for name in names if not now[name].startswith(_DIGEST)]
     if settings:  # They change the traces too, so the functions are not to be blamed yet.
         return [f"{name} was {then[name]} and is {now[name]}" for name in settings]

@@ -25,15 +25,17 @@ def settings_to_json(settings: Settings) -> dict[str, Any]:
         "keep_best": to_json(settings.keep_best),
         "stop": stop and {name: to_json(x) for name, x in stop.items()},
         "sharding": None,
+        "record_at": to_json(settings.record_at),
     }
 
 
 def settings_from_json(fields: dict[str, Any]) -> Settings:
     builders: dict[str, Callable[[Any], Any]] = {
-        "sampler": Sampler._make,
+        "sampler": lambda listed: Sampler(*listed),
         "probes": lambda listed: tuple(map(_probe_from_json, listed)),
         "compute_dtype": jnp.dtype,
         "keep_best": tuple,
+        "record_at": tuple,
         "stop": lambda stop: Stop(**stop),
     }
     given = {name: value for name, value in fields.items() if value is not None}

@@ -46,8 +46,7 @@ class GroupRuns:
         record, outcome, carry: The layouts of what one run has of each.
         fingerprint: Gives its settings, and a digest of the data and of each function.
         start: The step at which its runs branch off another, or 0.
-        conditions: The values that set it apart from the other groups of its space, apart from
-            its hyperparameters.
+        conditions: The names of those of its points' values that are never tuned.
         tiles: How its runs were laid out, by request and round.
         ids: What each configuration is known by: its place, unless a store has given it another.
         reached: The step that each run has reached, or -1.
@@ -63,7 +62,7 @@ class GroupRuns:
     carry: Layout
     fingerprint: Callable[[], dict[str, str]]
     start: int = 0
-    conditions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    conditions: tuple[str, ...] = ()
     tiles: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -94,6 +93,25 @@ class GroupRuns:
     @property
     def batch_size(self) -> int | None:
         return self.settings.batch_size
+
+    def conditions_at(self, row: int) -> dict[str, Any]:
+        values = self.points.at(row)
+        return {name: values[name] for name in self.conditions}
+
+    def flops(self) -> np.ndarray:
+        """The mean operations of a step of each run, or 0 if they were not counted."""
+        return self.ends().get("flops", np.zeros(self.reached.shape, np.float32))
+
+    def derived(self, verb: str) -> Callable[[], dict[str, str]]:
+        """The fingerprint of a copy with other records, which no sweep could go on with."""
+        known = self.fingerprint
+        return lambda: known() | {"records": f"made by Result.{verb}"}
+
+    def copy(self, **changes: Any) -> "GroupRuns":
+        """The same arrays, with some attributes changed."""
+        copied = object.__new__(GroupRuns)
+        vars(copied).update(vars(self), **changes)
+        return copied
 
     def taken(self, step: int) -> int:
         """The number of records up to a step."""
@@ -166,7 +184,9 @@ class GroupRuns:
                     yield np.flatnonzero(here[:, seeds[0]]), seeds, int(start)
 
     def subset(self, configs: np.ndarray, seeds: np.ndarray) -> "GroupRuns":
-        """Some of the runs."""
+        """Some of the runs, in order."""
+        if (len(configs), len(seeds)) == self.reached.shape:
+            return self
         group_runs = dataclasses.replace(
             self, points=self.points.subset(configs), seed_count=len(seeds)
         )

@@ -156,7 +156,11 @@ def _state(index: StoreIndex) -> str:
     return digest(
         index.seeds,
         [
-            (key, json.dumps([about["tiles"], about["lengths"]], sort_keys=True), configs)
+            (
+                key,
+                json.dumps([about[x] for x in ("tiles", "lengths", "conditions")], sort_keys=True),
+                configs,
+            )
             for key, (about, _, configs) in index.groups.items()
         ],
     )

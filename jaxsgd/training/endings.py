@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree, like
+from jaxsgd.training.methods import Context, wants_example_gradients, with_own_noise
 from jaxsgd.training.optimizer import Optimizer
 
 _FEWEST_STEPS, _MOST_STEPS = 1000, 100_000  # To wait for a move: a schedule may only pause.
@@ -18,13 +19,18 @@ _STEADY = 0.8
 _EARLIER = 31, 4, 2, 1  # The counters are shifted right by these, to give earlier steps.
 
 
-def has_ended(optimizer: Any, params: PyTree, opt_state: optax.OptState, steps: int) -> bool:
-    """Whether the optimizer moved earlier, and will not in `steps` from the state's counters on."""
+def has_ended(
+    optimizer: Any, params: PyTree, opt_state: optax.OptState, batch: PyTree, steps: int
+) -> bool:
+    """Whether the optimizer moved earlier, and will not in `steps` from the state's counters on.
+
+    `batch` need only have the right shapes, for a method that asks for it.
+    """
     if not any(map(is_counter, jax.tree.leaves(opt_state))):
         return False
     wait = np.int32(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
     with Tracing() as tracing:
-        given = Optimizer.of(optimizer, tracing), params, opt_state, wait
+        given = Optimizer.of(optimizer, tracing), params, opt_state, batch, wait
         move, arrays = tracing.compile(_first_move, *given, np.int32(0), np.float32(0))
 
     def size(shift: int, least: float = 0.0) -> float:
@@ -40,16 +46,25 @@ def is_counter(leaf: Any) -> bool:
 
 
 def _first_move(
-    optimizer: Optimizer, params: PyTree, aged: optax.OptState, wait: Any, shift: Any, least: Any
+    optimizer: Optimizer,
+    params: PyTree,
+    aged: optax.OptState,
+    batch: PyTree,
+    wait: Any,
+    shift: Any,
+    least: Any,
 ) -> jax.Array:
     """The size of the first update above `least`, or 0.
 
     The counters of `aged` are shifted right, or doubled if `shift` is -1. Only they advance,
     so the rest of it is always that of a new optimizer.
     """
-    fresh = like(optimizer.init(params), aged)
+    fresh = like(with_own_noise(optimizer.init(params), 0), aged)
     grads = optax.tree.ones_like(params)
     grads = grads.fast if isinstance(grads, optax.LookaheadParams) else grads
+    if wants_example_gradients(aged):
+        grads = jax.tree.map(lambda x: x[None], grads)
+    context = Context(jnp.float32(1), Partial(_slope, params), batch, batch, jax.random.key(0))
 
     def with_counters(opt_state: optax.OptState, shift: Any = 0) -> optax.OptState:
         def choose(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -60,10 +75,7 @@ def _first_move(
         return jax.tree.map(choose, fresh, like(opt_state, aged))
 
     def attempt(state: tuple[Any, Any, optax.OptState]) -> tuple[Any, Any, optax.OptState]:
-        slope = Partial(_slope, params)
-        updates, opt_state = optimizer.update(
-            grads, state[2], params, value=slope(params), grad=grads, value_fn=slope
-        )
+        updates, opt_state = optimizer.update(grads, state[2], params, lambda: context)
         sizes = [jnp.abs(x).max(initial=0).astype(np.float32) for x in jax.tree.leaves(updates)]
         size = jnp.stack(sizes).max()
         return state[0] + 1, jnp.where(size <= least, 0, size), with_counters(opt_state)
@@ -72,5 +84,5 @@ def _first_move(
     return jax.lax.while_loop(lambda state: (state[0] < wait) & (state[1] == 0), attempt, first)[1]
 
 
-def _slope(origin: PyTree, params: PyTree) -> jax.Array:
+def _slope(origin: PyTree, params: PyTree, rows: PyTree) -> jax.Array:
     return 1 + jnp.real(optax.tree.sum(optax.tree.sub(params, origin)))

@@ -66,7 +66,7 @@ def advance(
 
     @functools.partial(jax.jit, inline=True)  # So that `blank` costs no second trace.
     def measure(carry: Carry) -> tuple[Carry, Record]:
-        needs_batch = spec.settings.probes or spec.settings.has_loader
+        needs_batch = spec.settings.probes or spec.settings.has_loader or carry.metrics
         batch = batch_at(carry.step) if needs_batch else None
         after, values = record(spec, transpose(carry), batch)
         return after._replace(params=carry.params, opt_state=carry.opt_state), values
@@ -99,7 +99,8 @@ def advance(
         return transpose(carry), stacked
 
     def next_interval(index: jax.Array, state: tuple[Carry, Record]) -> tuple[Carry, Record]:
-        recorded = spec.settings.record_every == 1 or intervals.recorded
+        is_certain = spec.settings.record_every == 1 and spec.settings.record_at is None
+        recorded = is_certain or intervals.recorded
         carry, values = interval(state[0], _take(intervals.lengths, index), recorded)
         put = functools.partial(
             lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False

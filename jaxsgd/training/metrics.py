@@ -52,10 +52,10 @@ def reaching(target: float, dtype: DTypeLike) -> float:
     return target + 2 * float(jnp.finfo(dtype).eps) * abs(target) if is_rounded else target
 
 
-def require_metric(metric: str, recorded: Collection[str]) -> None:
+def require_metric(metric: str, recorded: Collection[str], where: str = "") -> None:
     """Refuse a metric that is not among the `recorded` scalars."""
     if metric not in recorded:
         raise ValueError(
-            f"no scalar metric {metric!r} is recorded; choose from {sorted(recorded)}. Evaluation "
-            "metrics are named <set>_<metric> and need eval_data."
+            f"no scalar metric {metric!r} is recorded{where}; choose from {sorted(recorded)}. "
+            "Evaluation metrics are named <set>_<metric> and need eval_data."
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,8 +14,9 @@ from jaxsgd.core.traces import LibraryHandle
 from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.rule import is_built_in
+from jaxsgd.training.methods import Context, call_update, solution
+from jaxsgd.training.sampling import Stream, stream_key
 
-State = TypeVar("State")
 _Make = Callable[[], optax.GradientTransformation]  # A factory with its arguments bound.
 
 
@@ -31,8 +32,8 @@ def with_eval_params(
 ) -> _Evaluated:
     """Evaluate and return `eval_params(opt_state, params)` instead of the iterate itself.
 
-    Use it for iterate averaging, as the outermost wrapper. Optax's schedule-free optimizers need
-    no wrapper: their evaluation parameters are used by default.
+    It must be the outermost wrapper. A model's state is computed again for those parameters.
+    `averaged`, SAM and Optax's schedule-free optimizers need no wrapper.
     """
     checked = as_optimizer(optimizer)
     return _Evaluated(checked.init, checked.update, eval_params)
@@ -44,8 +45,10 @@ def as_optimizer(optimizer: object) -> optax.GradientTransformationExtraArgs | _
         raise TypeError(
             f"expected an Optax transformation, such as jaxsgd.adam(1e-3); got {optimizer!r}."
         )
-    keep = isinstance(optimizer, _Evaluated)
-    return optimizer if keep else optax.with_extra_args_support(optimizer)
+    if isinstance(optimizer, _Evaluated | optax.GradientTransformationExtraArgs):
+        return optimizer
+    update = functools.partial(call_update, optimizer.update)
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 @jax.tree_util.register_dataclass
@@ -57,10 +60,16 @@ class Optimizer:
 
     Attributes:
         is_evaluated: Whether it may come from `with_eval_params`.
+        takes_key: Whether its factory is to be given each run's key.
     """
 
     make: Partial
     is_evaluated: bool = dataclasses.field(default=False, metadata={"static": True})
+    takes_key: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def is_ours(self) -> bool:
+        return self.make.func is not invoke
 
     @classmethod
     def of(cls, optimizer: optax.GradientTransformation, tracing: Tracing) -> Self:
@@ -80,6 +89,7 @@ class Optimizer:
         factory: Callable[..., optax.GradientTransformation],
         arguments: Mapping[str, object],
         tracing: Tracing,
+        takes_key: bool,
     ) -> Self:
         """From a factory and its keyword arguments, with handles for its floats."""
         handle = tracing.refer_to_object("<factory>", factory)
@@ -87,34 +97,37 @@ class Optimizer:
             factory is known for module in (optax, optax.contrib) for known in vars(module).values()
         ):
             handle = LibraryHandle(handle.name)
-        make = Partial(invoke, handle, **arguments)
-        built_in, is_evaluated = tracing.evaluate(_inspect, make) or (None, True)
-        return cls(make, is_evaluated) if built_in is None else cls(Partial(_itself, built_in))
+        optimizer = cls(Partial(invoke, handle, **arguments), takes_key=takes_key)
+        built_in, is_evaluated = tracing.evaluate(_inspect, optimizer.of_run(0).make) or (
+            None,
+            True,
+        )
+        if built_in is None:
+            return dataclasses.replace(optimizer, is_evaluated=is_evaluated)
+        return cls(Partial(_itself, built_in))
+
+    def of_run(self, seed: Any) -> Self:
+        """The optimizer of the run with this seed."""
+        if not self.takes_key:
+            return self
+        key = stream_key(seed, Stream.FACTORY)
+        make = Partial(invoke, *self.make.args, **self.make.keywords, key=key)
+        return dataclasses.replace(self, make=make, takes_key=False)
 
     def init(self, params: PyTree) -> optax.OptState:
         return _init(self.make, params)
 
     def update(
-        self, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: object
+        self, grads: PyTree, opt_state: optax.OptState, params: PyTree, ask: Callable[[], Context]
     ) -> tuple[PyTree, optax.OptState]:
-        """The updates and the next state. Functions among `extra` must be `Partial`s."""
-        extra = extra if self.make.func is invoke else {}  # Ours read none of it.
-        return _update(self.make, grads, opt_state, params, extra)
+        """The updates and the next state. Our own optimizers never `ask` for the context."""
+        return _update(self.make, grads, opt_state, params, None if self.is_ours else ask())
 
     def eval_params(self, opt_state: optax.OptState, params: PyTree) -> PyTree:
         """The parameters that are evaluated and returned."""
         if self.is_evaluated:
             return _eval_params(self.make, opt_state, params)
-        return _schedule_free_params(opt_state, params)
-
-
-def find_states(opt_state: optax.OptState, kind: type[State]) -> list[State]:
-    """The states of one kind, however deep in chains and wrappers they lie."""
-
-    def is_wanted(node: object) -> bool:
-        return isinstance(node, kind)
-
-    return list(filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)))
+        return solution(opt_state, params)
 
 
 def _refer(name: str, value: object, tracing: Tracing) -> object:
@@ -140,11 +153,6 @@ def _init(make: _Make, params: PyTree) -> optax.OptState:
             "optax.lookahead and optax.LookaheadParams go together. Have init return "
             "LookaheadParams.init_synced(params), and have the loss read params.fast."
         )
-    if find_states(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
-        raise TypeError(
-            "optax.contrib.dpsgd needs a gradient for each example, and the loop gives an "
-            "optimizer the gradient of the batch. Train with it in a loop of your own."
-        )
     return opt_state
 
 
@@ -154,9 +162,10 @@ def _update(
     grads: PyTree,
     opt_state: optax.OptState,
     params: PyTree,
-    extra: dict[str, object],
+    context: Context | None,
 ) -> tuple[PyTree, optax.OptState]:
-    updates, opt_state = as_optimizer(make()).update(grads, opt_state, params, **extra)
+    optimizer, extra = make(), context.arguments(grads) if context else {}
+    updates, opt_state = call_update(optimizer.update, grads, opt_state, params, **extra)
     given = dict(jax.tree.leaves_with_path(updates))
     for path, param in jax.tree.leaves_with_path(params):
         if (shape := np.shape(given.get(path, param))) != param.shape:
@@ -172,15 +181,4 @@ def _update(
 def _eval_params(make: _Make, opt_state: optax.OptState, params: PyTree) -> PyTree:
     if isinstance(optimizer := make(), _Evaluated):
         return optimizer.eval_params(opt_state, params)
-    return _schedule_free_params(opt_state, params)
-
-
-def _schedule_free_params(opt_state: optax.OptState, params: PyTree) -> PyTree:
-    if not (states := find_states(opt_state, optax.contrib.ScheduleFreeState)):
-        return params
-    if len(states) > 1 or len(jax.tree.leaves(states[0].z)) != len(jax.tree.leaves(params)):
-        raise ValueError(
-            "a schedule-free optimizer covers only some of the parameters. Say how to evaluate "
-            "them with jaxsgd.with_eval_params."
-        )
-    return optax.contrib.schedule_free_eval_params(states[0], params)
+    return solution(opt_state, params)

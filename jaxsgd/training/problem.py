@@ -17,11 +17,19 @@ from jaxsgd.core.jaxprs import Graph
 from jaxsgd.core.traces import Handle
 from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
-from jaxsgd.training.data import count_rows, is_loader, shared_rows, to_device, with_columns_of
+from jaxsgd.training.data import (
+    count_rows,
+    is_loader,
+    shared_rows,
+    take_rows,
+    to_device,
+    with_columns_of,
+)
 from jaxsgd.training.loader import Loader
+from jaxsgd.training.sampling import Weights
 
-_ROLES = "init", "loss", "evaluate", "data"
-_GIVEN = {"key", "training"}  # The loop gives these to the functions that declare them.
+ROLES = "init", "loss", "evaluate", "data"
+_GIVEN = {"key", "training", "step"}  # The loop gives these to the functions that declare them.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -35,14 +43,18 @@ class Problem:
         init: `init(key) -> params`, any pytree of floating-point arrays.
         loss: `loss(params, batch) -> scalar`, the mean over the batch. If it also declares a
             parameter `key`, it gets a fresh one each step. If it declares `training`, that is
-            false in evaluation, where the loss should leave out dropout and penalties.
+            false in evaluation, where the loss should leave out dropout and penalties. If it
+            declares `step`, it gets the number of steps so far. It may return `(value, metrics)`,
+            with a dict of scalars that are recorded as `train_<metric>`.
         data: A pytree of arrays that share a first axis of rows; `None` for a function with no
             data; a function `(key, step) -> batch`; or, for `train`, an iterable of batches.
         eval_data: Named sets of rows, evaluated at each record.
         evaluate: `evaluate(params, batch) -> dict` of any scalars of a whole set, recorded as
-            `<set>_<metric>`. The default gives `{"loss": ...}`, with `training=False`.
+            `<set>_<metric>`. The default gives the loss and its metrics, with `training=False`.
         has_state: If true, `init` returns `(params, state)`, `loss(params, state, batch)` returns
-            `(value, state)`, and the evaluation is `evaluate(params, state, batch)`.
+            `(value, state)` or `(value, state, metrics)`, and the evaluation is
+            `evaluate(params, state, batch)`.
+        weights: A number for each row. Batches then hold each row in proportion to its weight.
 
     Any further parameter of these functions is a hyperparameter. A sweep sets it by name, and so
     does `bind`.
@@ -63,15 +75,23 @@ class Problem:
     evaluate: Callable[..., Mapping[str, ArrayLike]] | None = None
     has_state: bool = False
     hyperparams: Mapping[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
+    weights: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name, function in {"init": self.init, "loss": self.loss}.items():
             if not callable(function):
                 raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
-        for name in _GIVEN.intersection(list(parameters(self.loss))[: 2 + self.has_state]):
+        for name in {"key", "training"} & {*list(parameters(self.loss))[: 2 + self.has_state]}:
             raise TypeError(
                 f"loss must declare `{name}` after the batch: loss(params, batch, {name})."
             )
+        for role in (role for role in ("loss", "evaluate") if "step" in declared(self, role)):
+            step = parameters(getattr(self, role))["step"]
+            if step.default not in (step.empty, None, 0):
+                raise TypeError(
+                    f"a parameter named `step` is given the number of steps so far, and this one "
+                    f"has the default {step.default!r}. If it means something else, rename it."
+                )
         sets = {} if self.eval_data is None else self.eval_data
         if not isinstance(sets, Mapping) or not all(isinstance(name, str) for name in sets):
             raise TypeError('eval_data must name its sets, as in eval_data={"val": (x, y)}.')
@@ -88,6 +108,12 @@ class Problem:
             vars(self)["data"] = to_device(self.data, "data")
         elif is_loader(self.data):
             vars(self)["_loader"] = Loader(self.data)
+        if self.weights is not None and not isinstance(self.weights, Weights):
+            if not self.rows:
+                raise TypeError("weights needs a table as data, whose rows it can weight.")
+            vars(self)["weights"] = Weights.of(self.weights, self.rows)
+        elif self.weights is not None and len(self.weights.ends) != self.rows:
+            raise ValueError(f"the weights are those of other data than {self}. Give new ones.")
 
     @property
     def rows(self) -> int | None:
@@ -97,7 +123,7 @@ class Problem:
     @property
     def accepts(self) -> set[str]:
         """The names of the hyperparameters that the problem's functions declare."""
-        return {name for role in _ROLES for name in declared(self, role)} - _GIVEN
+        return {name for role in ROLES for name in declared(self, role)} - _GIVEN
 
     def bind(self, **hyperparams: object) -> Self:
         """Return the problem with these hyperparameters set. Floats may be tracers."""
@@ -118,16 +144,15 @@ class Problem:
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array, *, training: bool = True
     ) -> tuple[jax.Array, PyTree]:
         """Return the loss of a batch, in float32 or wider, and the next state."""
-        loss = self._bound("loss", key=key, training=training)
-        call = _training_loss if training else _evaluation_loss
-        return call(loss, self._model(params, state), batch)
+        return loss_outputs(self, params, state, batch, key, training=training)[:2]
 
     def metrics(
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array
     ) -> dict[str, jax.Array]:
         """Return the evaluation metrics of a batch."""
         if self.evaluate is None:
-            return {"loss": self.objective(params, state, batch, key, training=False)[0]}
+            loss, _, more = loss_outputs(self, params, state, batch, key, training=False)
+            return {"loss": loss, **more}
         evaluate = self._bound("evaluate", key=key, training=False)
         return _metrics(evaluate, self._model(params, state), batch)
 
@@ -135,24 +160,30 @@ class Problem:
         """Return a batch from a data function."""
         return _draw(self._bound("data"), key, step)
 
+    def prepare(self, rows: PyTree) -> PyTree:
+        """Return new rows in the form in which the problem's functions take them."""
+        return rows
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        fields = {role: getattr(self, role) for role in _ROLES}
+        fields = {role: getattr(self, role) for role in ROLES}
         table = fields.pop("data") if self._holds_rows else None
-        traced = {n: x for n, x in self.hyperparams.items() if _is_child(x)}
+        traced = {n: x for n, x in self.hyperparams.items() if _is_child(x) or n == "step"}
         handles = {role: x for role, x in fields.items() if isinstance(x, Handle)}
         functions = tuple(item for item in fields.items() if item[0] not in handles)
         fixed = tuple(item for item in self.hyperparams.items() if item[0] not in traced)
-        return (table, self.eval_data, traced, handles), (functions, self.has_state, fixed)
+        children = table, self.eval_data, traced, handles, self.weights
+        return children, (functions, self.has_state, fixed)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Self:
-        table, eval_data, traced, handles = children
+        table, eval_data, traced, handles, weights = children
         functions, has_state, fixed = static
         problem = object.__new__(cls)  # Leaves may be placeholders, so nothing is validated.
         vars(problem).update(
             {"data": table, **dict(functions), **handles},
             eval_data=eval_data,
             has_state=has_state,
+            weights=weights,
             hyperparams={**dict(fixed), **traced},
         )
         return problem
@@ -173,7 +204,7 @@ class Problem:
 
     def _bound(self, role: str, **extra: object) -> Partial:
         """One of the functions, with the hyperparameters that it declares."""
-        known = {**self.hyperparams, **extra}
+        known = {"step": np.int32(0), **self.hyperparams, **extra}
         chosen = {name: known[name] for name in declared(self, role) if name in known}
         return Partial(invoke, getattr(self, role), **chosen)
 
@@ -188,7 +219,7 @@ def with_handles(problem: Problem, tracing: Tracing) -> Problem:
             )
     referred = Problem.tree_unflatten(*reversed(problem.tree_flatten()))
     fields = vars(referred)
-    for role in _ROLES:
+    for role in ROLES:
         if callable(function := fields[role]):
             fields[role] = tracing.refer_to_object(f"<{role}>", function, parameters(function))
     fields["hyperparams"] = {
@@ -196,6 +227,39 @@ def with_handles(problem: Problem, tracing: Tracing) -> Problem:
         for name, value in problem.hyperparams.items()
     }
     return referred
+
+
+def loss_outputs(
+    problem: Problem,
+    params: PyTree,
+    state: PyTree,
+    batch: PyTree,
+    key: jax.Array,
+    *,
+    training: bool = True,
+) -> tuple[jax.Array, PyTree, dict[str, jax.Array]]:
+    """All that the loss returns: its value, the next state, and its further metrics."""
+    loss = problem._bound("loss", key=key, training=training)
+    call = _training_loss if training else _evaluation_loss
+    return call(loss, problem._model(params, state), batch)
+
+
+def at_step(problem: Problem, step: ArrayLike) -> Problem:
+    """Tell the number of steps so far to the problem's functions that declare it."""
+    if not any("step" in declared(problem, role) for role in ("loss", "evaluate")):
+        return problem
+    told = copy.copy(problem)
+    vars(told)["hyperparams"] = {**problem.hyperparams, "step": step}
+    return told
+
+
+def unweighted(problem: Problem) -> Problem:
+    """The problem with a table that repeats each row about as often as training draws it."""
+    if problem.weights is None:
+        return problem
+    even = copy.copy(problem)
+    vars(even).update(data=take_rows(problem.data, problem.weights.typical_rows()), weights=None)
+    return even
 
 
 def open_loader(problem: Problem, step: int) -> Loader:
@@ -290,19 +354,27 @@ def _initialize(
 
 def _objective(
     loss: Callable[..., object], model: tuple[PyTree, ...], batch: PyTree
-) -> tuple[jax.Array, PyTree]:
-    value = loss(*model, batch)
-    if len(model) == 1:
-        return _as_scalar(value, "loss"), None
-    if not (isinstance(value, tuple) and len(value) == 2):
-        raise TypeError("with has_state=True, loss must return the pair (value, state).")
-    value, state = value
-    if len(structures := {jax.tree.structure(tree) for tree in (model[1], state)}) > 1:
+) -> tuple[jax.Array, PyTree, dict[str, jax.Array]]:
+    value: Any = loss(*model, batch)
+    state = None
+    if len(model) > 1:
+        if not (isinstance(value, tuple) and len(value) in (2, 3)):
+            raise TypeError("with has_state=True, loss must return the pair (value, state).")
+        value, state = (value[::2] if len(value) == 3 else value[0]), value[1]
+        if len(structures := {jax.tree.structure(tree) for tree in (model[1], state)}) > 1:
+            raise TypeError(
+                f"loss must return a state with the structure that init gave it, got "
+                f"{' and '.join(map(str, structures))}. Have init return all of it."
+            )
+    value, more = value if isinstance(value, tuple) and len(value) == 2 else (value, {})
+    if not isinstance(more, Mapping):
         raise TypeError(
-            f"loss must return a state with the structure that init gave it, got "
-            f"{' and '.join(map(str, structures))}. Have init return all of it."
+            f"loss returned a {type(more).__name__} beside its value. Further numbers go in a "
+            'dict, as in (value, {"accuracy": accuracy}), and a state needs has_state=True.'
         )
-    return _as_scalar(value, "loss"), state
+    if "loss" in more:
+        raise ValueError('the loss cannot name a further metric "loss". Choose another name.')
+    return _as_scalar(value, "loss"), state, _as_metrics(more)
 
 
 _training_loss = boundary(differentiated=True, check=_refuse_accidental_pairs)(_objective)
@@ -316,7 +388,7 @@ def _metrics(
     values = evaluate(*model, batch)
     if not isinstance(values, Mapping):
         raise TypeError('evaluate must return a dict of scalars, as in {"loss": value}.')
-    return {name: _as_scalar(value, f"metric {name!r}") for name, value in values.items()}
+    return _as_metrics(values)
 
 
 @boundary()
@@ -337,6 +409,10 @@ def _as_parameter(path: jax.tree_util.KeyPath, leaf: ArrayLike) -> jax.Array:
             "a floating-point array, or move it to the state (has_state=True) or out of the tree."
         )
     return _as_array(leaf)
+
+
+def _as_metrics(values: Mapping[str, Any]) -> dict[str, jax.Array]:
+    return {name: _as_scalar(value, f"metric {name!r}") for name, value in values.items()}
 
 
 def _as_scalar(value: Any, name: str) -> jax.Array:

@@ -13,22 +13,23 @@ import optax
 
 from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.tracing import Tracing, boundary
-from jaxsgd.core.trees import PyTree, all_finite, select
+from jaxsgd.core.trees import PyTree, all_finite, like, select
+from jaxsgd.training.methods import find_states
 from jaxsgd.training.metrics import require_metric
 from jaxsgd.training.monitors import Best, better, is_sound, reaches_target
-from jaxsgd.training.optimizer import find_states
 from jaxsgd.training.precision import LOWEST_SCALE, LossScale
-from jaxsgd.training.problem import parameters
+from jaxsgd.training.problem import Problem, at_step, parameters
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 from jaxsgd.training.step import (
     Carry,
     RunSpec,
     Snapshot,
+    batch_outputs,
     epoch_loss,
     gradient,
     over_sample,
-    sample_loss,
+    sample_outputs,
     step,
 )
 
@@ -93,32 +94,34 @@ def with_probe_handles(settings: Settings, tracing: Tracing) -> Settings:
 
 def outcome(spec: RunSpec, carry: Carry, batch: PyTree = None) -> Outcome:
     """Judge a run as it stands. `batch` is the last one, if they come from a loader."""
-    params, best, latest = eval_params(spec, carry), carry.best, carry.latest
+    (params, state), best, latest = eval_model(spec, carry), carry.best, carry.latest
     stopped_at = None if carry.plateau is None else carry.plateau.stopped_at
     if latest is not None:
         is_recorded = latest.step == carry.step
         if best is not None and spec.settings.keep_best:
-            last = Best(params, carry.state, carry.step, latest.value)
+            last = Best(params, state, carry.step, latest.value)
             best = select(is_recorded, better(best, last, spec.settings.keep_best[1]), best)
         if stopped_at is not None:
             stopped_at = jnp.where(is_recorded & latest.stops, carry.step, stopped_at)
             carry = carry._replace(step=jnp.where(stopped_at < 0, carry.step, stopped_at))
-    loss = sample_loss(spec, carry, carry.params, batch)
+    loss, _ = sample_outputs(spec, carry, carry.params, batch)
     diverged = ~is_sound(carry.params, carry.state) | carry.guard.has_blown_up(loss, carry.step)
     if carry.loss_scale is not None or find_states(carry.opt_state, optax.ApplyIfFiniteState):
         diverged |= _is_stuck(spec, carry, batch)
-    return Outcome(params, carry.state, best, diverged, stopped_at)
+    return Outcome(params, state, best, diverged, stopped_at)
 
 
 def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
     """Measure the run, and let the monitors see the result. `batch` is the next step's."""
-    settings, params = spec.settings, eval_params(spec, carry)
+    settings, (params, state) = spec.settings, eval_model(spec, carry)
     # At step 0 there is no loss yet. `settle` puts the first batch's there.
     loss, losses = carry.losses.close(carry.step, settings)
     values = {"train_loss": loss}
-    for name, rows in spec.problem.eval_data.items():
-        metrics = _evaluate(spec, params, carry.state, name, rows)
-        _add(values, {f"{name}_{metric}": value for metric, value in metrics.items()})
+    if carry.metrics:
+        carry, means = _close_metrics(spec, carry, batch)
+        _add(values, {f"train_{name}": value for name, value in means.items()})
+    problem, size = at_step(spec.problem, carry.step), settings.eval_batch_size
+    _add(values, evaluate_sets(problem, params, state, spec.seed, size))
     if settings.probes:
         _, snapshot = step(spec, carry, batch)
         for probe in settings.probes:
@@ -128,22 +131,22 @@ def record(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
         """The metric, or NaN for a broken model, whose accuracy can look fine."""
         require_metric(metric, [name for name, value in values.items() if not value.shape])
         held_out = [values.get(f"{name}_loss", 0) for name in spec.problem.eval_data]
-        sound = is_sound(params, carry.state) & ~jnp.isnan(jnp.asarray(held_out, loss.dtype)).any()
+        sound = is_sound(params, state) & ~jnp.isnan(jnp.asarray(held_out, loss.dtype)).any()
         return jnp.where(sound, values[metric].astype(loss.dtype), jnp.nan)
 
     best, plateau, latest = carry.best, carry.plateau, carry.latest
     if latest is None:
         return carry._replace(losses=losses), values
-    is_regular, latest = carry.step % settings.record_every == 0, latest._replace(step=carry.step)
+    is_regular, latest = settings.is_regular(carry.step), latest._replace(step=carry.step)
     if best is not None and settings.keep_best:
         metric, sign = settings.keep_best
         if metric == "train_loss":  # That is a mean over earlier parameters, not these.
             value = _current_loss(spec, carry, params, batch).astype(loss.dtype)
-            value = jnp.where(is_sound(params, carry.state), value, jnp.nan)
+            value = jnp.where(is_sound(params, state), value, jnp.nan)
         else:
             value = watched(metric)
         counted = jnp.where(is_regular, value, jnp.nan)
-        best = better(best, Best(params, carry.state, carry.step, counted), sign)
+        best = better(best, Best(params, state, carry.step, counted), sign)
         latest = latest._replace(value=value)
     if plateau is not None and settings.stop:
         known = settings.stop.metric != "train_loss" or carry.step > 0
@@ -180,25 +183,40 @@ def settle(
     }
 
 
-def eval_params(spec: RunSpec, carry: Carry) -> PyTree:
-    """The parameters that are evaluated and returned."""
-    return carry.dtypes.restore(spec.optimizer.eval_params(carry.opt_state, carry.params))
+def eval_model(spec: RunSpec, carry: Carry) -> tuple[PyTree, PyTree]:
+    """The parameters and the state that are evaluated and returned."""
+    params = carry.dtypes.restore(spec.optimizer.eval_params(carry.opt_state, carry.params))
+    return params, carry.state if carry.eval_state is None else carry.eval_state
 
 
-def _evaluate(spec: RunSpec, params: PyTree, state: PyTree, name: str, rows: PyTree) -> Record:
-    key = stream_key(spec.seed, Stream.EVALUATION)
-    return in_chunks(
-        lambda rows: spec.problem.metrics(params, state, rows, key),
-        rows,
-        spec.settings.eval_batch_size,
-        name=f"the evaluation of {name!r}",
-    )
+def evaluate_sets(problem: Problem, params: PyTree, state: PyTree, seed: Any, size: int) -> Record:
+    """The metrics of a model on each of the problem's sets, taken `size` rows at a time."""
+    values: Record = {}
+    for name, rows in problem.eval_data.items():
+        key = stream_key(seed, Stream.EVALUATION)
+        measure = functools.partial(problem.metrics, params, state, key=key)
+        metrics = in_chunks(measure, rows, size, name=f"the evaluation of {name!r}")
+        _add(values, {f"{name}_{metric}": value for metric, value in metrics.items()})
+    return values
+
+
+def _close_metrics(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Record]:
+    """The means of the loss's further metrics. At step 0 they are those of the first batch."""
+    closed = {name: x.close(carry.step, spec.settings) for name, x in carry.metrics.items()}
+    means = {name: mean for name, (mean, _) in closed.items()}
+
+    def first() -> Record:
+        key = stream_key(spec.seed, Stream.LOSS, carry.step)
+        return like(batch_outputs(spec, carry, carry.params, batch, key)[1], means)
+
+    carry = carry._replace(metrics={name: after for name, (_, after) in closed.items()})
+    return carry, jax.lax.cond(carry.step == 0, first, lambda: means)
 
 
 def _current_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree) -> jax.Array:
     if spec.settings.sampler:
         return epoch_loss(spec, carry, params)
-    return sample_loss(spec, carry, params, batch)
+    return sample_outputs(spec, carry, params, batch)[0]
 
 
 def _is_stuck(spec: RunSpec, carry: Carry, batch: PyTree) -> jax.Array:

@@ -27,6 +27,7 @@ class Run:
         stopped_at: With `stop`, the step at which it fired, or -1. Later records repeat that one.
         steps: The length of the run.
         seed: Its seed.
+        flops: The mean floating-point operations of a step. It is 0 under `jit`, `vmap` and `grad`.
     """
 
     params: PyTree
@@ -36,6 +37,7 @@ class Run:
     best: Best | None
     stopped_at: jax.Array | None
     seed: jax.Array
+    flops: jax.Array
     # The rest is for `resume`. A run that kept no parameters has no carry.
     carry: Carry | None
     settings: Settings = dataclasses.field(metadata={"static": True})

@@ -7,7 +7,7 @@ state, and it is exact on every domain size.
 
 import enum
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 # Two rows keep their distance through a round half of the time, so log2(n) rounds hide it, and
 # each further round halves what is left.
 _SPARE_ROUNDS = 20
+_TICKETS = 2**31 - 1
 
 
 class Stream(enum.IntEnum):
@@ -29,6 +30,8 @@ class Stream(enum.IntEnum):
     LOSS = 1
     DATA = 2
     EVALUATION = 3
+    FACTORY = 4
+    UPDATE = 5
 
 
 def as_seed(seed: object) -> np.uint32 | jax.Array:
@@ -54,11 +57,15 @@ def stream_key(seed: ArrayLike, stream: Stream, step: ArrayLike | None = None) -
 
 
 class Sampler(NamedTuple):
-    """How batches are cut from a table of `rows` rows."""
+    """How batches are cut from a table of `rows` rows.
+
+    If it `is_weighted`, it gives tickets in place of rows, and `Weights.rows` says whose they are.
+    """
 
     rows: int
     batch_size: int
     mode: str
+    is_weighted: bool = False
 
     def cursor(self, step: ArrayLike) -> np.ndarray:
         """The (epoch, offset) at which `step` starts. On the host, where positions have 64 bits."""
@@ -77,15 +84,19 @@ class Sampler(NamedTuple):
         count = steps * self.batch_size
         position = cursor[1] + lax.iota(jnp.uint32, count + -count % 16)  # Whole vectors.
         epoch, index = cursor[0] + lax.div(position, rows), lax.rem(position, rows)
-        if self.mode != "fixed":
+        if self.mode != "fixed" or self.is_weighted:
             seed = jnp.asarray(seed, jnp.uint32)
-            key = _mix(_mix(_mix(seed ^ _GOLDEN) + epoch * _GOLDEN) ^ seed)
+            key = mix(mix(mix(seed ^ _GOLDEN) + epoch * _GOLDEN) ^ seed)
+        if self.mode != "fixed":
             if self.mode == "replacement":  # Each draw has a shuffle of its own.
-                key = _mix(key + _mix(index))
+                key = mix(key + mix(index))
             rounds = self.rows.bit_length() + _SPARE_ROUNDS
             index = lax.fori_loop(
                 np.uint32(0), np.uint32(rounds), functools.partial(_swap, rows, key), index
             )
+        if self.is_weighted:  # An epoch takes one ticket from each of `rows` equal strata.
+            stratum = np.uint32(_TICKETS // self.rows)
+            index = index * stratum + lax.rem(mix(~key + mix(index)), stratum)
         return index[:count].astype(jnp.int32).reshape(steps, self.batch_size)
 
     def sample(self, most: int) -> np.ndarray:
@@ -97,19 +108,58 @@ class Sampler(NamedTuple):
         else:
             size = min(count * self.batch_size, self.rows)
             rows = np.random.default_rng(0).choice(self.rows, size, replace=False)
+        if self.is_weighted:
+            rows = rows * (_TICKETS // self.rows) + _TICKETS // self.rows // 2
         return np.resize(rows, (count, self.batch_size)).astype(np.int32)
+
+
+class Weights(NamedTuple):
+    """How often each row is drawn. Row `i` holds the tickets from `ends[i - 1]` up to `ends[i]`."""
+
+    ends: jax.Array
+
+    @classmethod
+    def of(cls, weights: ArrayLike, rows: int) -> "Weights":
+        shares = np.cumsum(as_weights(weights, rows, "weights"))
+        tickets = _TICKETS // rows * rows
+        return cls(jax.device_put((shares / shares[-1] * tickets).round().astype(np.int32)))
+
+    def rows(self, tickets: ArrayLike) -> jax.Array:
+        return jnp.searchsorted(self.ends, tickets, side="right", method="scan_unrolled")
+
+    def typical_rows(self) -> jax.Array:
+        """As many rows as the table has, each about as often as its weight says."""
+        stratum = _TICKETS // len(self.ends)
+        return self.rows(jnp.arange(len(self.ends), dtype=jnp.int32) * stratum + stratum // 2)
+
+
+def as_weights(weights: Any, rows: int, name: str) -> np.ndarray:
+    """Check one weight for each row, and scale them to a mean of 1."""
+    array = np.asarray(weights)
+    if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind in "cmMSU":
+        raise ValueError(
+            f"{name} must be one number for each of the {rows} rows, got {array.dtype} of shape "
+            f"{array.shape}."
+        )
+    array = array.astype(float).ravel()
+    if (wrong := ~np.isfinite(array) | (array < 0)).any() or not array.any():
+        raise ValueError(
+            f"{name} holds {array[wrong.argmax()]} in row {wrong.argmax()}. Weights must be finite "
+            "and at least 0, and not all 0."
+        )
+    return array / array.mean()
 
 
 def _swap(rows: np.uint32, key: jax.Array, round: jax.Array, index: jax.Array) -> jax.Array:
     """One round: reflect the rows about a random pivot, and let each pair flip one coin."""
-    noise = _mix(key + round * _GOLDEN)
+    noise = mix(key + round * _GOLDEN)
     pivot = lax.rem(noise, rows)
     partner = lax.min(pivot - index, pivot - index + rows)  # The difference wraps when negative.
-    heads = _mix(lax.max(index, partner) ^ noise) >= np.uint32(2**31)
+    heads = mix(lax.max(index, partner) ^ noise) >= np.uint32(2**31)
     return lax.select(heads, partner, index)
 
 
-def _mix(x: jax.Array) -> jax.Array:
+def mix(x: jax.Array) -> jax.Array:
     """A bijection of 32-bit words that avalanches: the finalizer of MurmurHash3."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = lax.mul(x ^ lax.shift_right_logical(x, np.uint32(shift)), np.uint32(multiplier))

@@ -1,6 +1,7 @@
 """The training step. `train`, every engine and every probe share this one function."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,75 +13,41 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxsgd.core.chunks import in_chunks
+from jaxsgd.core.flops import metered
 from jaxsgd.core.rows import coupling
-from jaxsgd.core.trees import Numeric, PyTree, Tree, all_finite, like, select
-from jaxsgd.training.data import count_rows, shared_rows, take_rows
+from jaxsgd.core.trees import PyTree, Tree, all_finite, like, select
+from jaxsgd.training.accumulator import LossAccumulator, add_exactly
+from jaxsgd.training.data import shared_rows, take_rows
+from jaxsgd.training.methods import Context, wants_example_gradients, with_own_noise
 from jaxsgd.training.monitors import Best, Guard, Latest, Plateau
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.precision import Dtypes, LossScale, cast_floats, widen
-from jaxsgd.training.problem import Problem, draws_batches
+from jaxsgd.training.problem import Problem, at_step, draws_batches, loss_outputs, with_batch_size
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 
 _USUAL_BATCH = 16  # The rows that a batch from a data function is taken to have.
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 128
-_PLAIN_SUM = 1024  # Float32 adds this many losses accurately with no compensation.
 
 
 class RunSpec(NamedTuple):
-    """What stays fixed during a run."""
+    """What stays fixed during a run. If it `is_metered`, it counts its updates' operations."""
 
     problem: Problem
     optimizer: Optimizer
     settings: Settings
     seed: ArrayLike
-
-
-class LossAccumulator(NamedTuple):
-    """The batch losses since the record at step `since`.
-
-    Attributes:
-        error: What rounding has lost from `total`.
-        rows: With a loader, the rows so far, by which the losses are weighted.
-        before: The total and the weight of the interval before.
-    """
-
-    total: jax.Array
-    error: jax.Array
-    since: Numeric
-    rows: jax.Array | None
-    before: tuple[jax.Array, jax.Array]
-
-    def add(self, loss: jax.Array, batch: PyTree, *, compensated: bool) -> "LossAccumulator":
-        losses = self
-        if self.rows is not None:
-            losses, loss = (
-                self._replace(rows=self.rows + count_rows(batch)),
-                loss * count_rows(batch),
-            )
-        if not compensated:
-            return losses._replace(total=self.total + loss)
-        term = loss - self.error  # Kahan summation.
-        total = self.total + term
-        return losses._replace(total=total, error=(total - self.total) - term)
-
-    def close(self, step: jax.Array, settings: Settings) -> tuple[jax.Array, "LossAccumulator"]:
-        """The mean loss at a record, and the accumulator that goes on from there."""
-        steps, zero = step - self.since, jnp.zeros_like(self.total)
-        weight = steps.astype(zero.dtype) if self.rows is None else self.rows
-        total, count = (
-            jnp.where(steps < settings.shortest_interval, now + before, now)
-            for now, before in zip((self.total, weight), self.before, strict=True)
-        )
-        rows = None if self.rows is None else zero
-        fresh = LossAccumulator(zero, zero, step, rows, (self.total, weight))
-        # A run that ends between two records may be resumed, and must then finish the interval.
-        is_regular = (step % settings.record_every == 0) & (steps > 0)
-        return total / jnp.maximum(count, 1), select(is_regular, fresh, self)
+    is_metered: bool = False
 
 
 class Carry(NamedTuple):
-    """What changes during a run. With the `RunSpec`, it is all that the run needs to go on."""
+    """What changes during a run. With the `RunSpec`, it is all that the run needs to go on.
+
+    Attributes:
+        metrics: The further ones that the loss returns.
+        eval_state: The model's state for the evaluated parameters, if those are not `params`.
+        flops: The operations of a metered run's updates, and the rounding error of that sum.
+    """
 
     params: PyTree
     state: PyTree
@@ -93,6 +60,18 @@ class Carry(NamedTuple):
     best: Best | None
     plateau: Plateau | None
     latest: Latest | None
+    metrics: dict[str, LossAccumulator]
+    eval_state: PyTree
+    flops: tuple[jax.Array, jax.Array] | None
+
+
+class Gradient(NamedTuple):
+    """What a batch gives. `grads` has a first axis of rows if the optimizer wants that."""
+
+    loss: jax.Array
+    grads: PyTree
+    state: PyTree
+    metrics: dict[str, jax.Array]
 
 
 class Snapshot(NamedTuple):
@@ -120,19 +99,17 @@ class Snapshot(NamedTuple):
     problem: Problem
 
 
-def begin(spec: RunSpec, params: PyTree, state: PyTree) -> Carry:
-    """The carry at step 0."""
+def begin(spec: RunSpec, params: PyTree, state: PyTree, batch: PyTree = None) -> Carry:
+    """The carry at step 0. Of a loader's `batch`, only the shapes count."""
     settings, dtypes, master = spec.settings, Dtypes.of(params), widen(params)
     zero = jnp.zeros((), float)
     half = np.float16 in ((settings.compute_dtype,) if settings.compute_dtype else dtypes.leaves)
     carry = Carry(
         params=master,
         state=state,
-        opt_state=spec.optimizer.init(master),
+        opt_state=with_own_noise(spec.optimizer.init(master), spec.seed),
         step=jnp.int32(0),
-        losses=LossAccumulator(
-            zero, zero, np.int32(0), zero if settings.has_loader else None, (zero, zero)
-        ),
+        losses=LossAccumulator.start(settings),
         guard=Guard(zero, zero, zero, zero, zero),
         dtypes=dtypes,
         loss_scale=LossScale() if half else None,
@@ -142,23 +119,34 @@ def begin(spec: RunSpec, params: PyTree, state: PyTree) -> Carry:
         latest=Latest(np.int32(-1), zero, np.False_)
         if settings.keep_best or settings.stop
         else None,
+        metrics={},
+        eval_state=None,
+        flops=None if spec.optimizer.is_ours else (jnp.float32(0), jnp.float32(0)),
     )
     if settings.sampler:  # The first batch may be far from the rows that the end is judged on.
-        reference = abs(sample_loss(spec, carry, carry.params)).astype(float)
-        return carry._replace(guard=carry.guard._replace(reference=reference))
-    return carry
+        loss, metrics = sample_outputs(spec, carry, master)
+        carry = carry._replace(guard=carry.guard._replace(reference=abs(loss).astype(float)))
+    else:
+        metrics = jax.eval_shape(lambda: sample_outputs(spec, carry, master, batch)[1])
+    if jax.tree.leaves(state):
+        evaluated = spec.optimizer.eval_params(carry.opt_state, master)
+        if any(map(operator.is_not, jax.tree.leaves(evaluated), jax.tree.leaves(master))):
+            carry = carry._replace(eval_state=state)
+    return carry._replace(metrics=dict.fromkeys(metrics, carry.losses))
 
 
-def sample_loss(spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree = None) -> jax.Array:
-    """The mean loss of the batches of `over_sample`."""
+def sample_outputs(
+    spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree = None
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The mean loss and metrics of the batches of `over_sample`."""
     carry, params = jax.lax.stop_gradient((carry, params))
-    loss = functools.partial(batch_loss, spec, carry, params)
-    return jax.lax.stop_gradient(over_sample(spec, carry, batch, loss).mean())
+    outputs = over_sample(spec, carry, batch, functools.partial(batch_outputs, spec, carry, params))
+    return jax.lax.stop_gradient(jax.tree.map(jnp.mean, outputs))
 
 
 def over_sample(
-    spec: RunSpec, carry: Carry, batch: PyTree, measure: Callable[[PyTree, jax.Array], jax.Array]
-) -> jax.Array:
+    spec: RunSpec, carry: Carry, batch: PyTree, measure: Callable[[PyTree, jax.Array], Tree]
+) -> Tree:
     """`measure(batch, key)` for some batches that are just like those that the run trains on.
 
     They come from all over the table, or are the latest of a data function, or else are `batch`.
@@ -178,7 +166,7 @@ def fetch(spec: RunSpec, step: Any, item: PyTree) -> PyTree:
     """The batch of a step. `item` is its rows, or a loader's batch, or `None`."""
     problem = spec.problem
     if spec.settings.sampler:
-        return take_rows(problem.data, item)
+        return take_rows(problem.data, problem.weights.rows(item) if problem.weights else item)
     if draws_batches(problem):
         return problem.draw(stream_key(spec.seed, Stream.DATA, step), step)
     return problem.data if item is None else item
@@ -190,69 +178,104 @@ def step(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
     if settings.sharding is not None:
         batch = jax.lax.with_sharding_constraint(batch, settings.sharding)
     key = stream_key(spec.seed, Stream.LOSS, carry.step)
-    loss, grads, state = gradient(spec, carry, batch, key)
-    updates, opt_state = update(spec, carry, loss, grads, batch, key)
-    old = carry.params, carry.state, carry.opt_state
-    new = like((optax.apply_updates(carry.params, updates), state, opt_state), old)
+    loss, grads, state, metrics = gradient(spec, carry, batch, key)
+    ask, flops = functools.partial(update, spec, carry, loss, grads, batch, key), carry.flops
+    if spec.is_metered and flops:
+        (updates, opt_state), spent = metered(ask)
+        flops = add_exactly(*flops, spent)
+    else:
+        updates, opt_state = ask()
+    params, eval_state = optax.apply_updates(carry.params, updates), carry.eval_state
+    if eval_state is not None:
+        evaluated = spec.optimizer.eval_params(opt_state, params)
+        objective = functools.partial(_objective, spec, carry._replace(state=eval_state), key)
+        eval_state = _in_microbatches(spec, lambda x: objective(x, evaluated)[1][0], batch)
+    old = carry.params, carry.state, carry.opt_state, carry.eval_state
+    new = like((params, state, opt_state, eval_state), old)
     loss_scale = carry.loss_scale
     if loss_scale is not None:
         finite = all_finite(grads)
         new, loss_scale = select(finite, new, old), loss_scale.adjust(finite)
-    seen = jax.lax.convert_element_type(loss, carry.losses.total.dtype)
+    taken = carry.step + 1
     after = carry._replace(
         params=new[0],
         state=new[1],
         opt_state=new[2],
-        step=carry.step + 1,
-        losses=carry.losses.add(seen, batch, compensated=settings.record_every > _PLAIN_SUM),
-        guard=carry.guard.observe(seen, carry.step),
+        eval_state=new[3],
+        step=taken,
+        losses=carry.losses.add(loss, batch, taken, settings),
+        metrics={n: carry.metrics[n].add(x, batch, taken, settings) for n, x in metrics.items()},
+        guard=carry.guard.observe(loss.astype(carry.losses.total.dtype), carry.step),
         loss_scale=loss_scale,
+        flops=flops,
     )
-    return after, Snapshot(carry.step, *old, batch, key, loss, grads, updates, new[2], spec.problem)
+    if wants_example_gradients(carry.opt_state):
+        grads = jax.tree.map(lambda x: x.mean(axis=0), grads)
+    problem = at_step(spec.problem, carry.step)
+    return after, Snapshot(carry.step, *old[:3], batch, key, loss, grads, updates, new[2], problem)
 
 
-def gradient(
-    spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array
-) -> tuple[jax.Array, PyTree, PyTree]:
-    """The loss of a batch, its gradient, and the model's next state."""
+def gradient(spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array) -> Gradient:
+    """The loss of a batch, its gradient, the model's next state and the further metrics."""
 
-    def of_batch(batch: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
-        objective = functools.partial(_objective, spec, carry, batch, key)
-        loss, pullback, state = jax.vjp(objective, carry.params, has_aux=True)
+    def of_batch(batch: PyTree, key: jax.Array = key) -> Gradient:
+        objective = functools.partial(_objective, spec, carry, key, batch)
+        loss, pullback, more = jax.vjp(objective, carry.params, has_aux=True)
         if carry.loss_scale is None:
             (grads,) = pullback(np.ones((), loss.dtype))
         else:
             factor = carry.loss_scale.factor
             grads = optax.tree.scale(1 / factor, *pullback(factor.astype(loss.dtype)))
         # JAX's complex gradient is the conjugate of the direction of steepest ascent.
-        return loss, optax.tree.conj(grads), state
+        return Gradient(loss, optax.tree.conj(grads), *more)
 
-    return _in_microbatches(spec, of_batch, batch)
+    if not wants_example_gradients(carry.opt_state):
+        return _in_microbatches(spec, of_batch, batch)
+    if (rows := shared_rows(batch)) is None or spec.problem.has_state:
+        raise TypeError(
+            "DP-SGD clips the gradient of each row, so it needs batches of rows and a model with "
+            "no state that mixes them. Use layer or group normalization, for example."
+        )
+    spec = spec._replace(problem=with_batch_size(spec.problem, 1))
+    singles = jax.tree.map(lambda x: x[:, None], batch), jax.random.split(key, rows)
+    size = spec.settings.microbatch_size or rows
+    each = jax.lax.map(lambda x: of_batch(*x), singles, batch_size=size)
+    return each._replace(loss=each.loss.mean(), metrics=jax.tree.map(jnp.mean, each.metrics))
 
 
 def update(
     spec: RunSpec, carry: Carry, loss: jax.Array, grads: PyTree, batch: PyTree, key: jax.Array
 ) -> tuple[PyTree, optax.OptState]:
-    """Ask the optimizer for its updates, with all that a line search or a plateau rule needs."""
+    """Ask the optimizer for its updates, and offer it all that the loop knows."""
+
+    def context() -> Context:
+        loss_fn = Partial(_loss, spec._replace(optimizer=None), carry, key)  # type: ignore[arg-type]
+        data = spec.problem.data if spec.problem.rows else None
+        return Context(loss, loss_fn, batch, data, stream_key(spec.seed, Stream.UPDATE, carry.step))
+
     if isinstance(grads, optax.LookaheadParams):
         grads = grads.fast
-    value_fn = Partial(_value, spec._replace(optimizer=None), carry, batch, key)  # type: ignore[arg-type]
-    return spec.optimizer.update(
-        grads, carry.opt_state, carry.params, value=loss, grad=grads, value_fn=value_fn
-    )
+    return spec.optimizer.update(grads, carry.opt_state, carry.params, context)
 
 
-def batch_loss(
+def batch_outputs(
     spec: RunSpec, carry: Carry, params: PyTree, batch: PyTree, key: jax.Array
-) -> jax.Array:
-    """The training loss of a batch at `params`."""
-    return _in_microbatches(spec, lambda x: _objective(spec, carry, x, key, params)[0], batch)
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The training loss of a batch at `params`, and its further metrics."""
+
+    def outputs(rows: PyTree) -> tuple[jax.Array, dict[str, jax.Array]]:
+        loss, (_, metrics) = _objective(spec, carry, key, rows, params)
+        return loss, metrics
+
+    return _in_microbatches(spec, outputs, batch)
 
 
 def is_sum_over_rows(spec: RunSpec, carry: Carry, batch: PyTree) -> bool:
     """Whether the loss has one term for each row, and the state does not mix them either."""
+    if wants_example_gradients(carry.opt_state):
+        return False  # Then all the rows' gradients are kept anyway.
     key = stream_key(spec.seed, Stream.LOSS, carry.step)
-    return not coupling(lambda x: _objective(spec, carry, x, key, carry.params), batch)
+    return not coupling(lambda x: _objective(spec, carry, key, x, carry.params), batch)
 
 
 def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
@@ -262,10 +285,10 @@ def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
     sampler = sampler if sampler.mode == "fixed" else sampler._replace(mode="reshuffle")
     size, (count, rest) = sampler.batch_size, divmod(sampler.rows, sampler.batch_size)
     rows, weights = sampler.batches(0, sampler.cursor(0), count + bool(rest)), [size] * count
-    loss = functools.partial(batch_loss, spec, carry, params, key=key)
+    loss = functools.partial(_loss, spec, carry, key, params)
     if rest:
         if coupling(
-            lambda x: _objective(spec, carry, x, key, params)[0], fetch(spec, None, rows[0])
+            lambda x: _objective(spec, carry, key, x, params)[0], fetch(spec, None, rows[0])
         ):
             weights += [rest]
         else:  # Fill the last batch with copies of one row, and take their share away again.
@@ -276,19 +299,21 @@ def epoch_loss(spec: RunSpec, carry: Carry, params: PyTree) -> jax.Array:
     return jnp.sum(losses * np.array(weights, losses.dtype)) / sampler.rows
 
 
-def _value(spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array, params: PyTree) -> jax.Array:
-    return batch_loss(spec, carry, params, batch, key)
+def _loss(spec: RunSpec, carry: Carry, key: jax.Array, params: PyTree, batch: PyTree) -> jax.Array:
+    return batch_outputs(spec, carry, params, batch, key)[0]
 
 
 def _objective(
-    spec: RunSpec, carry: Carry, batch: PyTree, key: jax.Array, params: PyTree
-) -> tuple[jax.Array, PyTree]:
-    """The loss and the next state, in the precision that the model computes in."""
+    spec: RunSpec, carry: Carry, key: jax.Array, batch: PyTree, params: PyTree
+) -> tuple[jax.Array, tuple[PyTree, dict[str, jax.Array]]]:
+    """The loss, and the next state and the metrics, in the precision that the model uses."""
     if dtype := spec.settings.compute_dtype:
         params, batch = cast_floats((params, batch), dtype)
     else:
         params = carry.dtypes.restore(params)
-    return spec.problem.objective(params, carry.state, batch, key)
+    problem = at_step(spec.problem, carry.step)
+    loss, state, metrics = loss_outputs(problem, params, carry.state, batch, key)
+    return loss, (state, metrics)
 
 
 def _in_microbatches(spec: RunSpec, function: Callable[[PyTree], Tree], batch: PyTree) -> Tree:

@@ -146,7 +146,7 @@ def test_many_long_names_fit(run, legend):
         ({"metric": "path", "by": "full_loss"}, r"array of shape \(2,\)"),
         ({"metric": "path"}, r"array of shape \(2,\)"),
         ({"x": "time"}, "x must be one of"),
-        ({"x": "epochs"}, "rows=problem.rows"),
+        ({"rows": 10}, "go together"),
         ({"configs": "some"}, '"best" or "all"'),
         ({"band": 80}, "share from 0 to 1"),
         ({"yscale": "ln"}, "scale must be one of"),

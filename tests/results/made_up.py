@@ -3,6 +3,7 @@
 import numpy as np
 
 import jaxsgd as sg
+from jaxsgd.spaces import crossed
 from jaxsgd.storage.layout import Layout
 from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.training.settings import Settings
@@ -12,10 +13,11 @@ def rates(count):
     return sg.grid(sg.sgd, learning_rate=np.geomspace(1e-3, 1, count))
 
 
-def made_up(spaces=None, *, status=None, **metrics):
+def made_up(spaces=None, *, status=None, conditions=None, **metrics):
     """Each metric is an array over (config, seed) or (config, seed, record), ten steps apart.
 
     `spaces` maps names to spaces or to sizes. `status` maps an index into the runs to a status.
+    The configurations go by space, then by condition.
     """
     metrics = {name: np.asarray(x, np.float32) for name, x in metrics.items()}
     metrics = {name: x if x.ndim == 3 else np.stack([x, x], -1) for name, x in metrics.items()}
@@ -29,6 +31,7 @@ def made_up(spaces=None, *, status=None, **metrics):
     groups, offset = [], 0
     for name, space in (spaces or {"sgd": configs}).items():
         space = rates(space) if isinstance(space, int) else space
+        space = crossed(space, conditions or {})
         for points in space.groups():
             rows = points.indices + offset
             group_runs = GroupRuns(
@@ -41,6 +44,7 @@ def made_up(spaces=None, *, status=None, **metrics):
                 outcome=Layout.of({"diverged": np.False_, "stopped_at": None}),
                 carry=Layout.of(()),
                 fingerprint=dict,
+                conditions=tuple(conditions or ()),
             )
             for metric, values in group_runs.metrics().items():
                 values[:] = metrics[metric][rows]

@@ -8,7 +8,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsgd as sg
-from jaxsgd.plot.records import read
+from jaxsgd.plot.records import Reader
 
 from .made_up import made_up
 
@@ -220,7 +220,7 @@ def test_a_store_that_has_grown_is_ranked_on_the_shared_seeds(bowl, tmp_path):
     assert result.steps_summary("train_loss", 0.1).index[0] == best.config
     assert result.compare("train_loss")["sgd"].config == best.config
     assert result.pivot("train_loss", "optimizer", "learning_rate").min() == best.score
-    assert "0.1" in read(result, "train_loss", by="train_loss")[0].label
+    assert "0.1" in Reader(result, "train_loss").read(np.arange(3), "train_loss").notes[0]
 
 
 def test_an_unshared_seed_cannot_help_a_configuration_but_can_sink_it():

@@ -374,18 +374,6 @@ def test_a_configuration_keeps_its_id(bowl, tmp_path):
     assert whole.best("train_loss").config == whole.summary("train_loss").index[0] == 1
 
 
-def test_the_format_holds_conditions_and_uneven_records(bowl, tmp_path):
-    result = sg.sweep(bowl, {"a": SPACE, "b": SPACE}, seeds=1, steps=3)
-    for group_runs, width in zip(result._run_table.groups, (4, 8), strict=True):
-        group_runs.space, group_runs.conditions = "adam", {"width": width}
-        group_runs.records = np.array([0, 1, 10, 100])
-        group_runs.reached[:] = 100
-    result.save(tmp_path)
-    loaded = sg.load(tmp_path)
-    assert [x.conditions for x in loaded._run_table.groups] == [{"width": 4}, {"width": 8}]
-    assert loaded.history.step.values.tolist() == [0, 1, 10, 100]
-
-
 @pytest.mark.parametrize("engine", ["auto", "xla", "lanes"])
 @pytest.mark.parametrize("first", [1, 20])
 def test_more_points_compile_nothing(logistic, tmp_path, engine, first, compilations, monkeypatch):

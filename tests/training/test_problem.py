@@ -79,7 +79,9 @@ def test_bad_evaluation_sets_are_refused(sets, message):
     ("functions", "message"),
     [
         ({"loss": lambda p, b: p * jnp.ones(3)}, r"real scalar, got float32\[3\]"),
-        ({"loss": lambda p, b: (p, {})}, "real scalar, got a tuple"),
+        ({"loss": lambda p, b: (p, p)}, "Further numbers go in a dict"),
+        ({"loss": lambda p, b: (p, {"loss": p})}, "Choose another name"),
+        ({"loss": lambda p, b, step=0.1: p}, "something else, rename it"),
         ({"loss": lambda p, key, b: p}, "after the batch"),
         ({"init": lambda key: {"n": 100}}, r"params\['n'\] is of type int"),
         ({"init": lambda key: None}, "no parameters"),
@@ -188,21 +190,11 @@ def test_pairs_that_are_asked_for_work(pairs):
     np.testing.assert_allclose(run.history["train_loss"][0], loss(run.params, problem.data), 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("factory", "message"),
-    [
-        (
-            lambda: optax.contrib.dpsgd(0.1, 1e9, 0.0, key=0, momentum=0.5),
-            "gradient for each example",
-        ),
-        (
-            lambda: optax.stateless(lambda g, _: -g.mean(axis=0)),
-            r"shape \(\) for params, which has shape \(2,\)",
-        ),
-    ],
-)
-def test_an_optimizer_that_wants_a_gradient_for_each_example_is_refused(fit, factory, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_an_update_of_the_wrong_shape_is_refused(fit):
+    def factory():
+        return optax.stateless(lambda g, _: -g.mean(axis=0))
+
+    with pytest.raises(ValueError, match=r"shape \(\) for params, which has shape \(2,\)"):
         fit(regression((X, Y)), factory, {}, steps=1)
 
 
