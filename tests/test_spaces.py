@@ -78,3 +78,15 @@ def test_samples_fill_their_ranges_evenly_and_extend():
 def test_bad_spaces_are_refused(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("make", [sg.uniform, sg.log_uniform])
+def test_ranges_of_whole_numbers_give_both_ends_their_share(make):
+    space = sg.sample(sg.sgd, 1024, width=make(2, 9, integer=True))
+    counts = {x.static["width"]: len(x.indices) for x in space.groups()}
+    edges = np.arange(1.5, 10)
+    shares = np.diff(np.log(edges) if make is sg.log_uniform else edges)
+    assert all(type(width) is int for width in counts)
+    np.testing.assert_allclose(
+        [counts[x] for x in range(2, 10)], 1024 * shares / shares.sum(), atol=2
+    )

@@ -106,5 +106,6 @@ def _calls(scope: Scope, of_arrays: Callable[[Any], str]) -> dict[str, str]:
             given = [label(objects[x.name]) for x in values if not isinstance(x, FloatHandle)]
             key = digest(str(signature.leaves), given, call.differentiated)[:12]
             arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
+            found[roles[0]] = digest([x.parameters for x in signature.handles if x.parameters])[:12]
             found[f"{roles[0]} {key}"] = digest(known[0], arrays)[:12]
     return found

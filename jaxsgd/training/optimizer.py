@@ -129,6 +129,11 @@ class Optimizer:
             return _eval_params(self.make, opt_state, params)
         return solution(opt_state, params)
 
+    def evaluates_iterate(self, opt_state: optax.OptState, params: PyTree) -> bool:
+        """Whether `eval_params` gives the parameters just as they are."""
+        jaxpr = jax.make_jaxpr(self.eval_params)(opt_state, params).jaxpr
+        return list(jaxpr.outvars) == list(jaxpr.invars[len(jax.tree.leaves(opt_state)) :])
+
 
 def _refer(name: str, value: object, tracing: Tracing) -> object:
     is_plain = type(value) in (bool, int)

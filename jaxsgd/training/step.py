@@ -1,7 +1,6 @@
 """The training step. `train`, every engine and every probe share this one function."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -128,10 +127,8 @@ def begin(spec: RunSpec, params: PyTree, state: PyTree, batch: PyTree = None) ->
         carry = carry._replace(guard=carry.guard._replace(reference=abs(loss).astype(float)))
     else:
         metrics = jax.eval_shape(lambda: sample_outputs(spec, carry, master, batch)[1])
-    if jax.tree.leaves(state):
-        evaluated = spec.optimizer.eval_params(carry.opt_state, master)
-        if any(map(operator.is_not, jax.tree.leaves(evaluated), jax.tree.leaves(master))):
-            carry = carry._replace(eval_state=state)
+    if jax.tree.leaves(state) and not spec.optimizer.evaluates_iterate(carry.opt_state, master):
+        carry = carry._replace(eval_state=state)
     return carry._replace(metrics=dict.fromkeys(metrics, carry.losses))
 
 

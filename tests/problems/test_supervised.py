@@ -235,3 +235,28 @@ def test_the_parameters_of_a_sweep_know_their_activation(tmp_path):
                     problem.predict(params, X)
             bound = problem.bind(activation=jnp.sin) if activation is jnp.sin else problem
             np.testing.assert_allclose(bound.probabilities(params, X), jax.nn.softmax(logits), 1e-4)
+
+
+def test_sample_weights_give_weighted_least_squares_and_weighted_metrics():
+    rng = np.random.default_rng(0)
+    x, y, weights = rng.normal(size=(40, 2)), rng.normal(size=40), rng.uniform(0, 5, 40)
+    test = x[30:], y[30:], weights[30:]
+    options = {"validation": 0, "test": test, "sample_weight": list(weights[:30])}
+    problem = sg.problems.linear_regression(x[:30], y[:30], **options)
+    run = sg.train(problem, sg.sgd(0.5), steps=200)
+    design, root = np.c_[x, np.ones(40)], np.sqrt(weights[:30])
+    expected = design[30:] @ np.linalg.lstsq(design[:30] * root[:, None], y[:30] * root)[0]
+    np.testing.assert_allclose(problem.predict(run, x[30:]), expected, rtol=1e-4)
+    error = np.average(np.abs(expected - y[30:]), weights=weights[30:])
+    np.testing.assert_allclose(run.history["test_mae"][-1], error, rtol=1e-4)
+
+
+def test_the_test_rows_are_apart_from_the_others_and_keep_their_weights():
+    rows = np.arange(100.0)
+    options = {"validation": 0.2, "test": 0.3, "scaling": None, "sample_weight": rows + 1}
+    problem = sg.problems.logistic_regression(rows, rows < 10, **options)
+    sets = [problem.data, problem.eval_data["val"], problem.eval_data["test"]]
+    assert [(len(y), y.sum()) for _, y, _ in sets] == [(50, 5), (20, 2), (30, 3)]
+    assert sorted(np.concatenate([x[:, 0] for x, _, _ in sets])) == list(rows)
+    for x, _, weights in sets:
+        np.testing.assert_allclose(weights, (x[:, 0] + 1) / (x + 1).mean(), rtol=1e-5)
