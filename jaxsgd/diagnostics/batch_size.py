@@ -105,7 +105,10 @@ def critical_batch_size(
         raise ValueError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
     runs = result.steps_to(metric, target, mode=mode)
     result._table.require_one_condition("critical_batch_size", apart_from=["batch_size"])
-    if "batch_size" not in runs.coords:
+    if "batch_size" in runs.coords:  # As a condition, a full batch is `None`.
+        known = result._table.join(lambda x: np.full(len(x.ids), x.batch_size or np.nan))
+        runs = runs.assign_coords(batch_size=("config", known))
+    else:
         raise ValueError(
             "the sweep has no batch sizes. Add an axis such as batch_size=[4, 16, 64]."
         )
@@ -198,7 +201,8 @@ def _caveats(
         if history.step[1] > max(1, _COARSE * count):
             coarse.append(size)
         if isinstance(rate := result.hyperparams(config).get("learning_rate"), float):
-            rivals = result.sel(batch_size=size, optimizer=history.optimizer.item()).status
+            alike = {name: history[name].item() for name in ("optimizer", "batch_size")}
+            rivals = result.sel(**alike).status
             if rate in (rivals.learning_rate.values.min(), rivals.learning_rate.values.max()):
                 untuned.append(size)
     found = {

@@ -1,6 +1,6 @@
 """A running average of an optimizer's iterates."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxsgd.core.trees import PyTree, like
 from jaxsgd.optimizers.hyperparameters import Bounds, below_one
+from jaxsgd.optimizers.solutions import AveragedState, solution
 
 _step = Bounds("a step, not a fraction of the run: 0, or at least 1", lambda x: (x == 0) | (x >= 1))
-
-
-class AveragedState(NamedTuple):
-    """The state of `averaged`. `average` has the structure of the parameters."""
-
-    count: jax.Array  # type: ignore[assignment]
-    average: PyTree
-    inner_state: optax.OptState
 
 
 def averaged(
@@ -66,7 +59,8 @@ def averaged(
         def blend(old: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.where(terms == 1, new, old + weight.astype(old.dtype) * (new - old))
 
-        average = jax.tree.map(blend, state.average, optax.apply_updates(params, updates))
+        iterate = solution(inner_state, optax.apply_updates(params, updates))
+        average = jax.tree.map(blend, state.average, iterate)
         return updates, AveragedState(count, like(average, state.average), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -5,6 +5,7 @@ matplotlib objects and changes no global style. Matplotlib is imported by the fi
 """
 
 from jaxsgd.plot.comparisons import comparison, profile
+from jaxsgd.plot.heatmaps import heatmap
 from jaxsgd.plot.history import curves
 from jaxsgd.plot.hours import (
     study_hours_data,
@@ -16,7 +17,7 @@ from jaxsgd.plot.hours import (
 from jaxsgd.plot.landscape import animate, contours, surface
 from jaxsgd.plot.palette import Style, styles
 from jaxsgd.plot.reports import batch_variance, critical_batch_size, health, range_test, schedules
-from jaxsgd.plot.tuning import heatmap, sensitivity
+from jaxsgd.plot.tuning import optimum, sensitivity
 
 __all__ = [
     "Style",
@@ -28,6 +29,7 @@ __all__ = [
     "curves",
     "health",
     "heatmap",
+    "optimum",
     "profile",
     "range_test",
     "schedules",

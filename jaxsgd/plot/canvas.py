@@ -157,15 +157,17 @@ def _place_legend(owner: Any, entries: Sequence[tuple[object, str]], **place: An
         text.set_parse_math(False)
 
 
-def conclude(axes: Sequence[Axes], entries: Legend, note: str, *, is_ours: bool) -> Any:
+def conclude(
+    axes: Sequence[Axes], entries: Iterable[tuple[object, str]], note: str, *, is_ours: bool
+) -> Any:
     """Give one legend and one note to several panels, and return them as a plot does."""
-    entries = list({text: (handle, text) for handle, text in entries}.values())
+    distinct = list({text: (handle, text) for handle, text in entries}.values())
     if len(axes) == 1 or not is_ours:
-        legend(axes[-1], entries)
+        legend(axes[-1], distinct)
     else:
         figure = axes[0].figure
         figure.suptitle(wrap(note, 100), x=0.01, ha="left", fontsize="medium", parse_math=False)
-        _place_legend(figure, entries, loc="outside right center", frameon=False)
+        _place_legend(figure, distinct, loc="outside right center", frameon=False)
     if len(axes) == 1 and note:
         entitle(axes[0], note)
     return returned(axes)

@@ -88,6 +88,8 @@ def profile(
         (line,) = ax.step(ratios, heights, where="post", linewidth=1.8, label=name, **style.line)
         entries.append((line, f"{look.text(name)}\nmean rank {rank:.2f}"))
     Scale.of(ratios, "log" if ratios[-1] > 4 else "linear").apply(ax, "x")
+    if ax.get_xscale() == "linear" or ratios[-1] <= 8:
+        ax.locator_params(axis="x", steps=[1, 2, 5, 10])  # So that 1 is among the ticks.
     Scale.of([0, 1], "linear").apply(ax)
     across = "factor by which the score is worse than the best"
     canvas.label(ax, across, "share of conditions within that factor", compared.verdict)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Names = str | Sequence[str] | None
 Colors = Mapping[Any, Any] | Sequence[Any] | None
 _BARE = "optimizer", "problem", "metric"  # Their values speak for themselves.
-_MOST_LINES = 100
+_MOST_LINES, _MOST_COLUMNS = 100, 6
 
 
 class Look(NamedTuple):
@@ -80,15 +80,25 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Panels with one `row` show the same metrics, and those with one `kind` can share a scale."""
+    """Panels with one `row` show the same metrics, and those with one `kind` can share a scale.
+
+    Attributes:
+        first: The value of the first thing that sets it apart from other panels of its row.
+    """
 
     title: str
     row: str
     kind: tuple[str, Any]
+    first: str
     lines: list[Line]
 
 
 def as_names(names: Names) -> list[str]:
+    if isinstance(names, Mapping):
+        raise TypeError(
+            f"a figure takes a name or a list, got {names!r}. Of a list of metrics, each problem "
+            "shows those that it has."
+        )
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
@@ -139,7 +149,9 @@ def arrange(
             style = nth(rests.index([values[x] for x in hues[1:]]))._replace(color=style.color)
         where = {name: x for name, x in values.items() if name not in hues}
         row = ", ".join(map(look.text, metrics if "metric" in hues else [where.pop("metric")]))
-        panel = Panel(look.describe(where), row, (row, where.get("problem")), [])
+        panel = Panel(
+            look.describe(where), row, (row, where.get("problem")), repr([*where.values()][:1]), []
+        )
         name = look.describe({x: values[x] for x in hues})
         found.setdefault(repr((row, where)), panel).lines.append(
             Line(name, style, values["metric"], runs)
@@ -148,9 +160,10 @@ def arrange(
 
 
 def axes_of(panels: Sequence[Panel], given: Axes | Iterable[Axes] | None) -> list[Axes]:
-    """An axes for each panel. Several metrics of several conditions get a row each."""
+    """An axes for each panel. Where several things vary, the metric or the first gets the rows."""
     rows = len({panel.row for panel in panels})
-    is_grid = 1 < rows < len(panels) and not len(panels) % rows
+    rows = rows if rows > 1 else len({panel.first for panel in panels})
+    is_grid = 1 < rows < len(panels) <= _MOST_COLUMNS * rows and not len(panels) % rows
     return canvas.grid(given, len(panels), len(panels) // rows if is_grid else None)
 
 

@@ -111,9 +111,7 @@ def curves(
             entries.append((handle, "\n".join([line.name, *(notes if len(axes) == 1 else [])])))
         own.set(xscale=xscale, xmargin=0)
         scales[panel.kind].apply(own)
-        canvas.label(
-            own, look.text(x) if x in (labels or {}) else _CLOCKS[x], panel.row, panel.title
-        )
+        canvas.label(own, look.text(_CLOCKS[x]), panel.row, panel.title)
     drawn = [records for kind in kinds.values() for records in kind]
     entries += [canvas.diverged_key()] * any(records.diverged.any() for records in drawn)
     note = ""
@@ -179,10 +177,7 @@ def _draw(ax: Axes, line: Line, one: Series, scale: Scale, band: float) -> tuple
     low, median, high = (scale.tame(x[0]) for x in _quantiles(one.chosen, *shares))
     if band and one.chosen.diverged.size > 1:
         ax.fill_between(steps, low, high, color=style.color, alpha=0.16, linewidth=0)
-    marker = style.marker if np.isnan(median[0]) and np.isfinite(median).sum() <= 2 else None
-    (handle,) = ax.plot(
-        steps, median, lw=1.8, zorder=3, marker=marker, label=line.name, **style.line
-    )
+    (handle,) = ax.plot(steps, median, linewidth=1.8, zorder=3, label=line.name, **style.line)
     for records in (one.chosen, *one.every):  # Runs that all diverged have no line that counts.
         ax.update_datalim(np.c_[records.steps, records.steps], updatey=False)
     return handle, one.notes + [f"(thinned to {_MOST_LINES:,} lines)"] * bool(thinned)

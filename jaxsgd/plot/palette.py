@@ -53,7 +53,7 @@ def styles(names: Iterable[str]) -> dict[str, Style]:
     """The style of each name in one figure.
 
     The eight methods have fixed styles, in any letter case. Any other name gets its style from its
-    spelling, and moves to the next free one only if another of `names` has the very same.
+    spelling, and moves to the next free one only if another of `names` has its colour.
 
     >>> styles(["Adam"])["Adam"] == styles(["lion", "adam"])["adam"]
     True
@@ -66,7 +66,10 @@ def styles(names: Iterable[str]) -> dict[str, Style]:
             for slot in itertools.count(start)
         )
         known = [_KNOWN[name.lower()]] if name.lower() in _KNOWN else []
-        chosen[name] = next(x for x in itertools.chain(known, others) if x not in chosen.values())
+        taken = {style.color for style in chosen.values()}
+        taken = set() if taken.issuperset(_OTHER_COLORS) else taken
+        free = (x for x in itertools.chain(known, others) if x.color not in taken)
+        chosen[name] = next(x for x in free if x not in chosen.values())
     return {name: chosen[name] for name in names}
 
 

@@ -89,6 +89,7 @@ class Reader:
         group_runs, row = table.find(best)
         if name not in group_runs.metrics():
             return None
+        group_runs.require_history(name, "it has no curve")
         hyperparams = table.hyperparams(best).items()
         varied = {k: x for k, x in hyperparams if _varies(table.columns[k][runs])}
         notes = [show_hyperparams(varied)] if varied else []

@@ -91,7 +91,7 @@ def split(
     columns, dtype = column_names(rows[0]), getattr(rows[0], "dtype", None)
     table = read_rows(rows, as_features, read, "")
     given = {name: x for name, x in held_out.items() if isinstance(x, tuple | list)}
-    parts, left = {}, 1.0
+    parts, left = dict[str, Rows](), 1.0
     for name, fraction in held_out.items():
         if name in given or fraction is None:
             continue

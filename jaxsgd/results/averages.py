@@ -5,20 +5,26 @@ from collections.abc import Collection
 
 import numpy as np
 
+from jaxsgd.core.fingerprint import digest
 from jaxsgd.results.labels import ConfigTable
 from jaxsgd.results.matching import combined
 from jaxsgd.spaces import Points
 from jaxsgd.storage.layout import Layout
+from jaxsgd.storage.skeletons import to_json
 from jaxsgd.storage.table import GroupRuns
 
 
 def averaged(table: ConfigTable, names: Collection[str]) -> list[GroupRuns]:
     """A configuration for each set of those that differ in `names` alone. It has the first's id."""
-    given = {name for group_runs in table.groups for name in group_runs.points.at(0)}
-    kept = [x for x in table.axes if x not in names and x in {"optimizer", *given}]
+
+    def codes(name: str) -> np.ndarray:
+        """A batch size that only follows from the rows of a fold sets nothing apart."""
+        is_given = table.join(lambda x: np.full(len(x.ids), name in ("optimizer", *x.points.at(0))))
+        return np.where(is_given, table.axes[name][1] + 1, 0)
+
     sets, values = (
-        combined([table.axes[x][1] for x in part if x in table.axes], len(table.configs))
-        for part in (kept, names)
+        combined([codes(x) for x in table.axes if (x in names) == side], len(table.configs))
+        for side in (False, True)
     )
     count = values.max() + 1
     if (np.bincount(sets * count + values, minlength=(sets.max() + 1) * count) != 1).any():
@@ -41,19 +47,25 @@ def _mean(sources: list[GroupRuns], rows: np.ndarray, names: Collection[str]) ->
     model, pairs = sources[0], list(zip(sources, rows, strict=True))
     shapes = [{x.path[0]: x.shape for x in source.record.leaves} for source in sources]
     shared = [x for x, shape in shapes[0].items() if all(y.get(x) == shape for y in shapes)]
+    parts = [
+        repr([to_json(source.conditions_at(own[0])[name]) for name in sorted(names)])
+        + source.fingerprint().get("the data", "")
+        for source, own in pairs
+    ]
     places, static, floats = model.points.subset(rows[0])
     mean = dataclasses.replace(
         model,
         points=Points(
             places, *({n: x for n, x in d.items() if n not in names} for d in (static, floats))
         ),
+        added=tuple(name for name in shared if any(name in x.added for x in sources)),
         conditions=tuple(name for name in model.conditions if name not in names),
         record=Layout.of({x: np.zeros(shapes[0][x], model.metrics()[x].dtype) for x in shared}),
         outcome=Layout.of(
             {"diverged": np.False_, "flops": np.float32(0), "stopped_at": None, "best": None}
         ),
         carry=Layout.of(None),
-        fingerprint=model.derived("mean"),
+        fingerprint=model.derived(f"averaged over {digest(sorted(parts))[:12]}"),
     )
     mean.ids = model.ids[rows[0]]
     # Folds may differ by a few rows, and so in their steps. Records go by their share of the run.

@@ -158,7 +158,7 @@ def _tune(
         score=Estimate(failure, np.nan, np.nan),
         configs=len(costs),
         runs=codes.size,
-        steps=int(table.join(_steps_taken).sum(dtype=np.int64)),
+        steps=int(table.join(GroupRuns.steps_taken).sum(dtype=np.int64)),
         diverged=int((codes == DIVERGED).sum()),
         pending=int((codes == PENDING).sum()),
         others={x.metric: np.full(costs.shape[1], np.nan) for x in others},
@@ -191,8 +191,3 @@ def _tune(
         others={x.metric: x.sign * values[place] for x, values in zip(others, shown, strict=True)},
     )
     return _Tuned(entry, sample)
-
-
-def _steps_taken(group_runs: GroupRuns) -> np.ndarray:
-    steps, stopped_at = group_runs.reached.clip(min=0), group_runs.ends()["stopped_at"]
-    return steps if stopped_at is None else np.where(stopped_at >= 0, stopped_at, steps)

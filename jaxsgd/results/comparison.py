@@ -162,13 +162,13 @@ class Comparison:
         names = pd.Index([entry.optimizer for entry in self.entries], name="optimizer")
         return pd.DataFrame(map(row, self.entries), names).astype({"config": "Int64"})
 
-    def to_latex(self) -> str:
+    def to_latex(self, labels: Mapping[str, str] | None = None) -> str:
         """A `tabular` for the booktabs package, with a row for each optimizer."""
-        return self._table().latex()
+        return self._table().relabelled(labels).latex()
 
-    def to_markdown(self) -> str:
-        """The same table in Markdown."""
-        return self._table().markdown()
+    def to_markdown(self, labels: Mapping[str, str] | None = None) -> str:
+        """The same table in Markdown. In both, `labels` has text to show in place of names."""
+        return self._table().relabelled(labels).markdown()
 
     def cell(self, optimizer: str, metric: str) -> Cell:
         """What a paper's table shows of one optimizer in one of the `reports`."""

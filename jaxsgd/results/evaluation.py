@@ -1,20 +1,22 @@
 """Evaluate the models of a finished sweep on new rows or with new metrics."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsgd.core.chunks import even_size
+from jaxsgd.core.display import show_where
 from jaxsgd.core.fingerprint import digest
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree
-from jaxsgd.results.runs import model_in_classes, problem_of, to_jax
+from jaxsgd.results.runs import model_in_classes, problem_in, problem_of, to_jax
 from jaxsgd.storage.layout import Layout, to_plain
+from jaxsgd.storage.requests import as_digest
 from jaxsgd.storage.table import GroupRuns, history_dtype
-from jaxsgd.training.family import Family
+from jaxsgd.training.family import Family, for_problem
 from jaxsgd.training.problem import Problem, at_step, declared, require_evaluation, with_handles
 from jaxsgd.training.records import Record, evaluate_sets
 
@@ -28,7 +30,7 @@ class Evaluation:
         self, family: Family, sets: Mapping[str, PyTree] | None, seeds: np.ndarray
     ) -> None:
         self._family, self._sets, self._seeds = family, sets, seeds
-        self._with_sets: dict[int, Problem] = {}
+        self._with_sets: dict[Hashable, tuple[Problem, str]] = {}
         self.has_added = False
 
     def __call__(self, group_runs: GroupRuns) -> GroupRuns:
@@ -51,7 +53,7 @@ class Evaluation:
             runs = np.nonzero(has_finished & (kinds == kind))
             bound = problem_of(problem, group_runs, int(runs[0][0]), ["init", *roles])
             for part in ("best", "final") if ends["best"] else ("final",):
-                steps = _steps(group_runs, part)[runs]
+                steps = (ends["best"]["step"] if part == "best" else group_runs.steps_taken())[runs]
                 values = _measure(bound, group_runs, part, runs, steps, self._seeds)
                 if self._sets is not None and (taken := values.keys() & known):
                     raise ValueError(
@@ -66,21 +68,34 @@ class Evaluation:
         return _with_history(group_runs, history, digest(to_plain(problem.eval_data))[:12])
 
     def _problem(self, group_runs: GroupRuns) -> Problem:
-        problem = self._family.at(group_runs.conditions_at(0))
-        if id(problem) not in self._with_sets:
-            sets: Any = problem.eval_data if self._sets is None else self._sets
-            if self._sets is not None and isinstance(sets, Mapping):
-                sets = {name: problem.prepare(rows) for name, rows in sets.items()}
-            self._with_sets[id(problem)] = dataclasses.replace(problem, eval_data=sets)
-        return self._with_sets[id(problem)]
+        """The problem of a group, with the sets to evaluate."""
+        where = group_runs.conditions_at(0)
+        problem, sets = problem_in(self._family, group_runs, 0), self._sets
+        if (key := (id(problem), where.get("problem"))) not in self._with_sets:
+            if isinstance(sets, Mapping):
+                own = self._own(
+                    sets, where
+                ).items()  # The problems' names may be inside or outside.
+                sets = {name: problem.prepare(self._own(rows, where)) for name, rows in own}
+            sets = problem.eval_data if sets is None else sets
+            self._with_sets[key] = dataclasses.replace(problem, eval_data=sets), _data(problem)
+        problem, data = self._with_sets[key]
+        known = group_runs.fingerprint()
+        if problem.rows and "calls" in known and known["the data"] != data:
+            raise ValueError(
+                f"the runs{show_where(where)} were trained on other data than this problem has. "
+                "Give what sweep was given. If this is meant, pass "
+                "dataclasses.replace(problem, data=None)."
+            )
+        return problem
+
+    def _own(self, rows: PyTree, where: dict[str, Any]) -> PyTree:
+        is_named = isinstance(rows, Mapping) and rows and set(rows) <= set(self._family.names)
+        return for_problem(rows, where, "sets") if is_named else rows
 
 
-def _steps(group_runs: GroupRuns, part: str) -> np.ndarray:
-    """The step that each run's final or best model is from."""
-    ends, last = group_runs.ends(), group_runs.reached
-    if part == "best":
-        return ends["best"]["step"]
-    return last if (at := ends["stopped_at"]) is None else np.where(at < 0, last, at)
+def _data(problem: Problem) -> str:
+    return as_digest(digest(to_plain((problem.data, problem.weights)))) if problem.rows else ""
 
 
 def _measure(
@@ -117,5 +132,7 @@ def _each(problem: Problem, runs: PyTree, size: int) -> Record:
 def _with_history(group_runs: GroupRuns, history: dict[str, np.ndarray], rows: str) -> GroupRuns:
     blank = group_runs.record.zeros()
     blank |= {name: np.zeros((), x.dtype) for name, x in history.items() if name not in blank}
-    record, fingerprint = Layout.of(blank), group_runs.derived(f"evaluate on the rows {rows}")
-    return group_runs.copy(record=record, history=jax.tree.leaves(history), fingerprint=fingerprint)
+    record, fingerprint = Layout.of(blank), group_runs.derived(f"evaluated on rows {rows}")
+    added = *group_runs.added, *sorted(history.keys() - group_runs.metrics().keys())
+    leaves = jax.tree.leaves(history)
+    return group_runs.copy(record=record, history=leaves, fingerprint=fingerprint, added=added)

@@ -59,13 +59,13 @@ def require_level(level: float) -> None:
         raise ValueError(f"level must be between 0 and 1, such as 0.95; got {level}.")
 
 
-def in_contention(costs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+def in_contention(costs: np.ndarray, chosen: np.ndarray, tail: float = _SCREEN) -> np.ndarray:
     """Which rows of finite `costs` a paired test cannot tell from the `chosen` costs."""
     seeds = len(chosen)
     if seeds == 1:
         return np.ones(len(costs), bool)
     gaps = costs - chosen
-    return gaps.mean(axis=1) <= margin(deviation(gaps), seeds, _SCREEN)
+    return gaps.mean(axis=1) <= margin(deviation(gaps), seeds, tail)
 
 
 def tuning_luck(close: np.ndarray, contenders: int) -> float:

@@ -1,12 +1,12 @@
 """Join the groups of a table along one axis of configurations, and put labels on it."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsgd.core.display import show_hyperparams
+from jaxsgd.core.display import show_hyperparams, show_value
 from jaxsgd.results.matching import combined, factorize, matching
 from jaxsgd.spaces import rows_by_label
 from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable, compact
@@ -40,7 +40,8 @@ class ConfigTable:
             for group_runs in self.groups
         ]
         for values, group_runs in zip(each, self.groups, strict=True):
-            values |= {"batch_size": group_runs.batch_size} if group_runs.batch_size else {}
+            if group_runs.batch_size and "batch_size" not in group_runs.conditions:
+                values["batch_size"] = group_runs.batch_size
             values.setdefault("steps", group_runs.steps)
         found = dict.fromkeys(
             ["optimizer", *self.conditions, *(x for values in each for x in values)]
@@ -193,7 +194,8 @@ class ConfigTable:
             own = {"config": self.configs[places], "seed": self._seeds[taken[1]], "step": steps}
             own |= {name: column[places] for name, column in self.columns.items()}
             own["status"] = STATUSES[codes[places, taken[1]]]
-            own["compute"] = steps * group_runs.flops()[taken[:2]].astype(float)
+            spent = np.minimum(steps, group_runs.steps_taken()[taken[:2]])
+            own.setdefault("compute", spent * group_runs.flops()[taken[:2]].astype(float))
             own |= {name: x[taken] for name, x in group_runs.metrics().items() if x.ndim == 3}
             frames.append(pd.DataFrame(own, index=places))
         return pd.concat(frames).sort_index(kind="stable").reset_index(drop=True)
@@ -262,3 +264,14 @@ class ConfigTable:
             index = np.ix_(rows, np.arange(shape[1]), places, *map(np.arange, part.shape[3:]))
             joined[index] = part
         return joined
+
+
+def index_of_rows(rows: Sequence[dict[str, Any]]) -> "pd.Index":
+    """A pandas index of some values. Those that cannot be hashed are there as text."""
+    import pandas as pd
+
+    def key(value: Any) -> Any:
+        return value if isinstance(value, Hashable) else show_value(value)
+
+    frame = pd.DataFrame([{name: key(x) for name, x in row.items()} for row in rows])
+    return frame.set_index(list(frame)).index

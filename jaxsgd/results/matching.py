@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxsgd.storage.skeletons import from_json, to_json
+
 _ROUNDING = 1e-6  # Relative. It covers a grid that was computed in float32.
 
 
@@ -50,11 +52,18 @@ def combined(codes: list[np.ndarray], size: int) -> np.ndarray:
     return labels
 
 
+def best_of_each(codes: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """For each code in order, the place of its lowest cost."""
+    order = np.lexsort((costs, codes))
+    return order[np.unique(codes[order], return_index=True)[1]]
+
+
 def is_logarithmic(values: np.ndarray) -> bool:
-    """Whether sorted numbers are spaced more evenly on a logarithmic scale than on a linear one."""
-    if len(values) < 3 or values[0] <= 0:
+    """Whether sorted numbers, apart from a first 0, are spaced more evenly on a log scale."""
+    positive = values[values > 0]
+    if len(positive) < 3 or values[0] < 0:
         return False
-    linear, log = (np.diff(x).std() / np.ptp(x) for x in (values, np.log(values)))
+    linear, log = (np.diff(x).std() / np.ptp(x) for x in (positive, np.log(positive)))
     return bool(log < linear)
 
 
@@ -80,7 +89,7 @@ def _places(known: np.ndarray, values: list[object]) -> np.ndarray:
     """The place of each value among the `known` ones, or -1."""
     if known.dtype != float:
         index = {_key(value): place for place, value in enumerate(known.tolist())}
-        return np.array([index.get(_key(value), -1) for value in values])
+        return np.array([index.get(_key(value), index.get(_stored(value), -1)) for value in values])
     valid = np.array([x is None or isinstance(x, int | float) for x in values])
     wanted = np.array([x if ok else None for x, ok in zip(values, valid, strict=True)], float)
     above = np.searchsorted(known, wanted).clip(max=len(known) - 1)
@@ -91,6 +100,11 @@ def _places(known: np.ndarray, values: list[object]) -> np.ndarray:
     nearest = np.where(is_nearer | is_exact, above, below)
     close = np.isclose(known[nearest], wanted, rtol=_ROUNDING, atol=0, equal_nan=True)
     return np.where(valid & close, nearest, -1)
+
+
+def _stored(value: object) -> Hashable:
+    """What a store would have kept of a value, such as the name of a function."""
+    return from_json(to_json(value))
 
 
 def _key(value: object) -> Hashable:

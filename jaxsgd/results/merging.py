@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,28 @@ from jaxsgd.spaces import Points
 from jaxsgd.storage.arrays import pack, unpack
 from jaxsgd.storage.index import StoredGroup, float_rows, index_of, matches
 from jaxsgd.storage.requests import changes, numbered
+from jaxsgd.storage.skeletons import Label, to_json
 from jaxsgd.storage.table import GroupRuns, RunTable
 
 _DATA = "the data", "the evaluation data", "bound values"
 _REMEDY = 'To set them side by side as two problems, name them: merge({"a": first, "b": second}).'
+
+
+class _Described(NamedTuple):
+    """A group, with what a store would say of it and the key that it would have there."""
+
+    runs: GroupRuns
+    stored: StoredGroup
+    key: str
+
+    @property
+    def where(self) -> str:
+        static = self.stored.about["static"]
+        return json.dumps([static.get(name) for name in sorted(self.runs.conditions)])
+
+    @property
+    def calls(self) -> dict[str, str]:
+        return json.loads(self.stored.about["fingerprint"].get("calls", "{}"))
 
 
 def merge(tables: Sequence[RunTable]) -> RunTable:
@@ -25,7 +44,7 @@ def merge(tables: Sequence[RunTable]) -> RunTable:
             f"the results cannot be merged: one has the conditions {sorted(names[0])} and another "
             f"{sorted(different[0])}. Give each sweep the same ones, if need be with one value."
         )
-    merged, *others = tables
+    merged, *others = _with_same_values(tables)
     for table in others:
         merged = _join(merged, table)
     return merged
@@ -43,35 +62,64 @@ def as_problems(tables: Mapping[str, RunTable]) -> list[RunTable]:
     return [RunTable(x.seeds, [named(y, name) for y in x.groups]) for name, x in tables.items()]
 
 
+def _with_same_values(tables: Sequence[RunTable]) -> list[RunTable]:
+    """A store keeps only the name of a function. Let one object stand for it in all the tables."""
+
+    def key(name: str, value: object) -> str:
+        return json.dumps([name, to_json(value)])
+
+    found = [
+        (name, value)
+        for table in tables
+        for group_runs in table.groups
+        for name, value in group_runs.points.static.items()
+        if name in group_runs.conditions
+    ]
+    chosen = {key(*x): x[1] for x in sorted(found, key=lambda x: not isinstance(x[1], Label))}
+
+    def renamed(group_runs: GroupRuns) -> GroupRuns:
+        static = {n: chosen.get(key(n, x), x) for n, x in group_runs.points.static.items()}
+        return group_runs.copy(points=group_runs.points._replace(static=static))
+
+    return [RunTable(table.seeds, list(map(renamed, table.groups))) for table in tables]
+
+
+def _described(table: RunTable) -> dict[str, _Described]:
+    stored = index_of(table).groups
+    return {
+        key: _Described(x, stored[key], key) for key, x in zip(stored, table.groups, strict=True)
+    }
+
+
 def _join(first: RunTable, second: RunTable) -> RunTable:
-    old, new = (
-        {
-            key: pair
-            for pair, key in zip(zip(x.groups, index.values(), strict=True), index, strict=True)
-        }
-        for x, index in ((x, index_of(x).groups) for x in (first, second))
-    )
-    for (key, a), (other, b) in itertools.product(old.items(), new.items()):
-        if cause := _conflict(a, b, is_same_group=key == other):
+    old, new = _described(first), _described(second)
+    cells: dict[str, list[tuple[_Described, _Described]]] = {}
+    for a, b in itertools.product(old.values(), new.values()):
+        if a.where == b.where:  # Other conditions are never ranked together.
+            cells.setdefault(a.where, []).append((a, b))
+    for pairs in cells.values():
+        for cause in filter(None, [*itertools.starmap(_conflict, pairs), _doubt(pairs)]):
             raise ValueError(f"the results cannot be merged: {cause}")
     seeds = np.append(first.seeds, second.seeds[~np.isin(second.seeds, first.seeds)])
     free = 1 + max(max(x.ids.max(), x.points.indices.max()) for x in first.groups)
 
-    rows = {key: np.full(len(group_runs.ids), -1) for key, (group_runs, _) in new.items()}
+    rows = {key: np.full(len(group_runs.ids), -1) for key, (group_runs, *_) in new.items()}
     for key in new.keys() & old.keys():
-        there, here = matches(numbered(old[key][1].configs), numbered(new[key][1].configs))
+        there, here = matches(numbered(old[key].stored.configs), numbered(new[key].stored.configs))
         rows[key][here] = there
-    added = np.sort(np.concatenate([new[key][0].points.indices[x < 0] for key, x in rows.items()]))
+    added = np.sort(
+        np.concatenate([new[key].runs.points.indices[x < 0] for key, x in rows.items()])
+    )
     next_id = 1 + max(x.ids.max() for x in first.groups)
 
     groups = []
     for key in old | new:
         sources = []
         if key in old:
-            sources.append((old[key][0], np.arange(len(old[key][0].ids)), first.seeds))
+            sources.append((old[key].runs, np.arange(len(old[key].runs.ids)), first.seeds))
         places, ids = ([x.points.indices for x, *_ in sources], [x.ids for x, *_ in sources])
         if key in new:
-            group_runs, is_added = new[key][0], rows[key] < 0
+            group_runs, is_added = new[key].runs, rows[key] < 0
             ranks = np.searchsorted(added, group_runs.points.indices[is_added])
             rows[key][is_added] = sum(map(len, ids)) + np.arange(len(ranks))
             sources.append((group_runs, rows[key], second.seeds))
@@ -106,15 +154,10 @@ def _filled(
     return joined
 
 
-def _conflict(
-    first: tuple[GroupRuns, StoredGroup], second: tuple[GroupRuns, StoredGroup], is_same_group: bool
-) -> str | None:
-    """Why two groups cannot be ranked together. Those of different conditions never are."""
-    (a, stored_a), (b, stored_b) = first, second
-    statics = stored_a.about["static"], stored_b.about["static"]
-    if any(statics[0].get(name) != statics[1].get(name) for name in a.conditions):
-        return None
-    then, now = stored_a.about["fingerprint"], stored_b.about["fingerprint"]
+def _conflict(first: _Described, second: _Described) -> str | None:
+    """Why two groups of one condition cannot be ranked together."""
+    a, b = first.runs, second.runs
+    then, now = (x.stored.about["fingerprint"] for x in (first, second))
     if then.keys() != now.keys():
         return f"they are from versions of jaxsgd that record in different ways. {_REMEDY}"
     lengths = [(x.steps, x.steps * (x.batch_size or 1)) for x in (a, b)]
@@ -124,7 +167,7 @@ def _conflict(
             f"the runs of one have {a.steps:,} steps and those of the other {b.steps:,}. Sweep "
             'both with the length as a condition, as in conditions={"steps": [1000]}.'
         )
-    calls = [json.loads(x.get("calls", "{}")) for x in (then, now)]
+    calls = first.calls, second.calls
     differing = [name for name in _DATA if then.get(name) != now.get(name)]
     differing += [x.split()[0] for x, known in calls[0].items() if calls[1].get(x, known) != known]
     if differing:
@@ -135,10 +178,27 @@ def _conflict(
             "evaluate after merging."
         )
     if then.get("records") != now.get("records"):
-        return "they were evaluated on different rows. Call evaluate after merging."
-    if is_same_group and (changed := changes(then, now)):
+        return "they were evaluated or averaged differently. Call evaluate and mean after merging."
+    if first.key == second.key and (changed := changes(then, now)):
         return (
             f"both have a space named {a.space!r}, which differs in {'; '.join(changed)}. Give the "
             "spaces different names."
+        )
+    return None
+
+
+def _doubt(pairs: list[tuple[_Described, _Described]]) -> str | None:
+    """What cannot be checked in one condition, because no two groups have it in common."""
+    shared = {name for a, b in pairs for name in a.calls.keys() & b.calls.keys()}
+    if shared and not any(name.endswith("in training") for name in shared):
+        return (
+            "they call the loss in different ways, as with other batch sizes, so nothing shows "
+            "that it is the same. Sweep one configuration in both, or make what differs a condition."
+        )
+    namesakes = {a.runs.space for a, b in pairs if a.runs.space == b.runs.space}
+    for space in namesakes - {a.runs.space for a, b in pairs if a.key == b.key}:
+        return (
+            f"both have a space named {space!r}, with other hyperparameters, so nothing shows that "
+            "it is one optimizer. Name the spaces differently, or sweep one configuration in both."
         )
     return None

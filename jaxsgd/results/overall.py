@@ -1,6 +1,7 @@
 """The answer to "which optimizer is best?" across several conditions, and how it is shown."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jaxsgd.core.display import html_page, show_hyperparams, show_value, text_table
 from jaxsgd.results.comparison import Comparison, against_baseline, table_note
 from jaxsgd.results.intervals import OVERALL_METHOD, Estimate
+from jaxsgd.results.labels import index_of_rows
 from jaxsgd.results.tables import Cell, Number, Table
 
 if TYPE_CHECKING:
@@ -125,16 +127,17 @@ class OverallComparison:
         import pandas as pd
 
         frames = [compared.to_frame() for compared in self.comparisons]
-        keys = [tuple(where.values()) for where in self.conditions]
-        return pd.concat(frames, keys=keys, names=list(self.conditions[0]))
+        pairs = zip(self.conditions, frames, strict=True)
+        rows = [where | {"optimizer": name} for where, frame in pairs for name in frame.index]
+        return pd.concat(frames).set_axis(index_of_rows(rows))
 
-    def to_latex(self) -> str:
+    def to_latex(self, labels: Mapping[str, str] | None = None) -> str:
         """A `tabular` for the booktabs package, with a row for each condition and metric."""
-        return self._table().latex()
+        return self._table().relabelled(labels).latex()
 
-    def to_markdown(self) -> str:
-        """The same table in Markdown."""
-        return self._table().markdown()
+    def to_markdown(self, labels: Mapping[str, str] | None = None) -> str:
+        """The same table in Markdown. In both, `labels` has text to show in place of names."""
+        return self._table().relabelled(labels).markdown()
 
     def __getitem__(self, optimizer: str) -> Standing:
         if optimizer not in (names := list(self.mean_ranks)):

@@ -13,8 +13,8 @@ from jaxsgd.core.display import html_page, show_count, show_value, show_where
 from jaxsgd.core.trees import PyTree
 from jaxsgd.results import averages, compare, labels, optimum, pivots
 from jaxsgd.results.evaluation import Evaluation
-from jaxsgd.results.intervals import deviation, require_level
-from jaxsgd.results.runs import model_in_classes, problem_of, run_of, to_jax
+from jaxsgd.results.intervals import deviation
+from jaxsgd.results.runs import model_in_classes, problem_in, problem_of, run_of, to_jax
 from jaxsgd.results.scores import (
     DIVERGED,
     OK,
@@ -226,7 +226,7 @@ class Result:
             tuning = reported = self._criterion(own["metric"], own["mode"], at)
             if first != tuning.metric:
                 reported = self._criterion(first, own["report_mode"], at)._replace(judge=tuning)
-            elif report_mode is not None:
+            elif own["report_mode"] is not None:
                 raise ValueError(
                     "report_mode is for a report that differs from the metric. Use mode."
                 )
@@ -253,24 +253,7 @@ class Result:
         It is `bracketed` if worse values lie on both sides. Otherwise the interval is open on one
         side, and the grid needs extending there or the sweep needs more seeds.
         """
-        import pandas as pd
-
-        criterion, table = self._criterion(metric, mode, at), self._table
-        require_level(level)
-        tuned = [x for x in table.axes if x not in table.conditions and x != "optimizer"]
-        numeric = [x for x in tuned if table.columns[x].dtype.kind in "if"]
-        if hyperparam not in numeric:
-            raise ValueError(
-                f"optimum needs a hyperparameter with several numbers as values, and "
-                f"{hyperparam!r} is {'a condition' if hyperparam in table.conditions else 'none'}. "
-                f"Choose from {numeric}."
-            )
-        names, rows = ["optimizer", *table.conditions], []
-        for places in table.places_by(names):
-            if hyperparam in (part := table.part(places)).columns and metric in part.metrics:
-                found = optimum.optimum(part, criterion, hyperparam, level)
-                rows.append(table.values_at(places[0], names) | found._asdict())
-        return pd.DataFrame(rows).set_index(names)
+        return optimum.optima(self._table, self._criterion(metric, mode, at), hyperparam, level)
 
     def pivot(
         self,
@@ -372,7 +355,7 @@ class Result:
         Args:
             problem: What `sweep` was given, or the same with another `evaluate`.
             sets: Named rows. By default they are each problem's `eval_data`, and only metrics that
-                the result lacks are added.
+                the result lacks are added. With named problems, it may have a dict for each.
         """
         evaluation = Evaluation(Family(problem), sets, self.seeds)
         groups = list(map(evaluation, self._run_table.groups))
@@ -470,7 +453,9 @@ class Result:
         if ends is None:
             raise ValueError('no best parameters were kept. Sweep with keep_best="val_loss".')
         if part not in ends:
-            raise ValueError("no parameters were kept. Sweep with keep_params=True, or use train.")
+            raise ValueError(
+                "no parameters were kept. Sweep with keep_params=True, and take no mean."
+            )
         if group_runs.reached[run] < group_runs.steps:
             status = STATUSES[group_runs.status_codes()[run]]
             raise ValueError(f"that run did not finish ({status}), so it has no final parameters.")
@@ -481,7 +466,7 @@ class Result:
     def _in_classes(self, group_runs: GroupRuns, row: int, model: dict[str, Any]) -> dict[str, Any]:
         if self._like is None:
             return model
-        like = self._like.at(group_runs.conditions_at(row))
+        like = problem_in(self._like, group_runs, row)
         return model_in_classes(problem_of(like, group_runs, row, ["init"]), model)
 
 

@@ -10,6 +10,7 @@ from jaxsgd.core.trees import PyTree
 from jaxsgd.storage.layout import Layout, in_classes
 from jaxsgd.storage.skeletons import Label
 from jaxsgd.storage.table import Checkpoint, GroupRuns
+from jaxsgd.training.family import Family
 from jaxsgd.training.monitors import Best
 from jaxsgd.training.problem import Problem, declared, with_batch_size
 from jaxsgd.training.run import Run
@@ -47,6 +48,18 @@ def run_of(group_runs: GroupRuns, checkpoint: Checkpoint, seed: int) -> Run:
         steps=checkpoint.step,
         swept=tuple(group_runs.points.at(checkpoint.configs[0]).items()),
     )
+
+
+def problem_in(family: Family, group_runs: GroupRuns, row: int) -> Problem:
+    """The problem of a configuration's condition."""
+    where = group_runs.conditions_at(row)
+    for name in (name for name in family.takes(where) if isinstance(where[name], Label)):
+        raise ValueError(
+            f"these runs had {name}={where[name]}, of which a store keeps only the name, so their "
+            f"problem cannot be made from it. Take them with sel({name}={str(where[name])!r}), and "
+            "pass the problem itself."
+        )
+    return family.at(where)
 
 
 def problem_of(like: Problem, group_runs: GroupRuns, row: int, roles: list[str]) -> Problem:

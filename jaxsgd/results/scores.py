@@ -38,6 +38,7 @@ class Criterion(NamedTuple):
                 values = records[..., -1]
             case "best":
                 judge = self.judge or self
+                group_runs.require_history(judge.metric, "it has no best record")
                 judged = judge.sign * metrics[judge.metric].real
                 best = np.where(np.isfinite(judged), judged, np.inf).argmin(axis=-1, keepdims=True)
                 values = np.take_along_axis(records, best, axis=-1)[..., 0]
@@ -51,12 +52,8 @@ class Criterion(NamedTuple):
                 if step != group_runs.steps:  # What happened later does not count.
                     failed = ~np.isfinite(metrics["train_loss"][..., place])
                     is_unknown = group_runs.reached < step
-        is_sparse = self.at != "last" and np.isnan(records[..., 0]).all()
-        if is_sparse and np.isnan(values[codes == OK]).any():
-            raise ValueError(
-                f"{self.metric} was not recorded throughout the runs, so it cannot be scored with "
-                f'at={self.at!r}. Use at="last", or put its set in the problem\'s eval_data.'
-            )
+        if self.at != "last" and np.isnan(values[codes == OK]).any():
+            group_runs.require_history(self.metric, f"it has no score with at={self.at!r}")
         costs = np.multiply(values, self.sign, dtype=float)
         costs[failed | ~np.isfinite(costs)] = np.inf
         costs[is_unknown] = np.nan
@@ -66,6 +63,7 @@ class Criterion(NamedTuple):
         """The first step at which the metric is as good as `target`, or infinity."""
         if self.metric not in group_runs.metrics():
             return np.full(group_runs.reached.shape, np.nan)
+        group_runs.require_history(self.metric, "the steps to a target are unknown")
         values, codes = group_runs.metrics()[self.metric].real, group_runs.status_codes()
         hits = np.isfinite(values) & (
             self.sign * values <= reaching(self.sign * target, values.dtype)

@@ -3,8 +3,8 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,15 @@ class Table(NamedTuple):
     labels: int
     note: str
     footer: Sequence[Cell] = ()
+
+    def relabelled(self, labels: Mapping[str, str] | None) -> "Table":
+        """With other text in the cells that `labels` names."""
+
+        def line(cells: Sequence[Any]) -> list[Any]:
+            return [(labels or {}).get(x, x) if isinstance(x, str) else x for x in cells]
+
+        rows = list(map(line, self.rows))
+        return self._replace(header=line(self.header), rows=rows, footer=line(self.footer))
 
     def latex(self) -> str:
         def line(cells: Sequence[Cell]) -> str:

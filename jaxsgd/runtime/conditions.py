@@ -1,8 +1,11 @@
 """Cross the spaces of a sweep with its conditions, and give each condition to what takes it."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxsgd.core.display import show_hyperparams
 from jaxsgd.runtime.groups import Request, factory_parameters
@@ -105,11 +108,21 @@ def _listed_conditions(given: Mapping[str, Any] | None, family: Family) -> dict[
     given = {} if given is None else given
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError(f'conditions must be a dict like {{"width": [64, 256]}}, got {given!r}.')
-    if reserved := given.keys() & (_RESERVED | ({"problem"} if family.names else set())):
-        raise ValueError(f"{reserved.pop()!r} cannot name a condition: results use it.")
+    if reserved := given.keys() & {
+        *_RESERVED,
+        "compute",
+        "metric",
+        *["problem"] * bool(family.names),
+    }:
+        raise ValueError(f"{reserved.pop()!r} cannot name a condition: results use it. Rename it.")
     conditions = {"problem": family.names} if family.names else {}
     for name, values in given.items():
         conditions[name] = listed(name, values)
+        if name in ("steps", "batch_size"):  # They are rounded, so that `np.geomspace` will do.
+            conditions[name] = [
+                round(x) if isinstance(x, float) and 1 <= x < math.inf else x
+                for x in conditions[name]
+            ]
         names = [json.dumps(to_json(value)) for value in conditions[name]]
         if len(set(names)) < len(names):
             twice = next(x for x in names if names.count(x) > 1)
@@ -131,6 +144,8 @@ def _check_names(
             raise ValueError(f"{axis} is both a condition and an axis of {name!r}. Give it once.")
     for option in (x for x in _OPTIONS if options.get(x) is not None and x in conditions):
         raise ValueError(f"{option} is both an option and a condition. Give it once.")
+    for option in (x for x in ("steps", "epochs", "batch_size") if np.ndim(options.get(x, 0))):
+        raise ValueError(f"{option} is one number, got {options[option]}.{_as_condition(option)}")
     if "batch_size" in space.axes and options.get("batch_size") is not None:
         raise ValueError(f"batch_size is both an option and an axis of {name!r}. Give it once.")
     if "batch_size" in space.axes and not space.axes["batch_size"].kinds.all():

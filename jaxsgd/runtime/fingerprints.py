@@ -104,7 +104,7 @@ def _calls(scope: Scope, of_arrays: Callable[[Any], str]) -> dict[str, str]:
         if known and len(roles) == 1 and roles[0] in ROLES:
             values = [x for x in signature.handles if not x.name.startswith("<")]
             given = [label(objects[x.name]) for x in values if not isinstance(x, FloatHandle)]
-            key = digest(str(signature.leaves), given, call.differentiated)[:12]
+            key = digest(str(signature.leaves), given)[:12] + " in training" * call.differentiated
             arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
             found[roles[0]] = digest([x.parameters for x in signature.handles if x.parameters])[:12]
             found[f"{roles[0]} {key}"] = digest(known[0], arrays)[:12]

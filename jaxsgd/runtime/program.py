@@ -19,12 +19,12 @@ from jaxsgd.core.tracing import Scope
 from jaxsgd.core.trees import PyTree
 from jaxsgd.engines.cost import Cost, count_looped, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage, Tile
+from jaxsgd.optimizers.solutions import find_states
 from jaxsgd.runtime.stages import Marks, Traced, trace
 from jaxsgd.storage.layout import Layout
 from jaxsgd.training import step
 from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
-from jaxsgd.training.methods import find_states
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.records import Record, eval_model, outcome, record
@@ -78,6 +78,7 @@ class Program:
         digests: For each of the user's functions, a digest of its trace and the constants that it
             reads, so that a store can tell which has changed. Our own code has digests too.
         batch: The layout of a step's batch.
+        flops: The operations that every step takes. Those of an update that branches are metered.
         places: A carry that has the place of each leaf in the list of them.
         held_hyperparameters: The places of those that the optimizer keeps in its state.
         max_steps: The most steps in a segment.
@@ -101,9 +102,7 @@ class Program:
         self.batch = parts["data"].results[0]
         update = parts["optimizer"].jaxpr
         self._is_metered = is_dynamic(update)
-        self._flops = count_flops(parts["loss"].jaxpr) + (not self._is_metered) * count_flops(
-            update
-        )
+        self.flops = count_flops(parts["loss"].jaxpr) + (not self._is_metered) * count_flops(update)
         finish = self._trace(scope, self._outcome, self.carry, recipe.batch)
         self.record, self.outcome = parts["evaluate or probes"].results[0], finish.results[0]
         self.carry_axes = self._carry_axes(begin, parts["optimizer"])
@@ -219,12 +218,9 @@ class Program:
     def _outcome(self, spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[dict[str, Any]]:
         end = outcome(spec, carry, batch)
         kept: dict[str, Any] = {"diverged": end.diverged, "stopped_at": end.stopped_at}
-        kept["flops"] = jnp.float32(self._flops)
-        if self._is_metered and carry.flops:
-            steps = carry.step if end.stopped_at is None else end.stopped_at
-            kept["flops"] += carry.flops[0] / jnp.maximum(
-                jnp.where(steps < 0, carry.step, steps), 1
-            )
+        steps = carry.step if end.stopped_at is None else end.stopped_at
+        steps = jnp.maximum(jnp.where(steps < 0, carry.step, steps), 1)
+        kept["flops"] = np.float32(self.flops) + carry.flops[0] / steps.astype(np.float32)
         if self.recipe.keep_params:
             kept |= {"params": end.params, "state": end.state}
         best = end.best and end.best._asdict()

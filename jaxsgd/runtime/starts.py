@@ -137,6 +137,9 @@ class Start(NamedTuple):
         for place in self.sources:
             arrays = [leaves[place] for leaves in given]
             carry[place] = np.stack(arrays, dtype=program.carry.leaves[place].dtype)[places]
+        # The earlier steps may have had another price, as with another batch size.
+        prices = np.array([run.flops or program.flops for run in runs], np.float32)
+        carry[program.places.flops[0]] = ((prices - np.float32(program.flops)) * self.step)[places]
         history = []
         for leaf in program.record.leaves:  # A record that is new is NaN up to here.
             values = np.full((len(runs), taken, *leaf.shape), np.nan, history_dtype(leaf.dtype))

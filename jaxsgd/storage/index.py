@@ -56,6 +56,7 @@ def index_of(run_table: RunTable) -> StoreIndex:
         seen[identity] += 1  # Two lambdas have one label.
         about |= {
             "conditions": list(group_runs.conditions),
+            "added": list(group_runs.added),
             "settings": settings_to_json(group_runs.settings),
             "start": group_runs.start,
             "lengths": [group_runs.steps],
@@ -91,6 +92,7 @@ def run_table_of(index: StoreIndex) -> RunTable:
             fingerprint=about["fingerprint"].copy,
             start=about["start"],
             conditions=tuple(about["conditions"]),
+            added=tuple(about.get("added", ())),
             tiles=about["tiles"],
             **{part: layout_from_json(about[part]) for part in _TREES},
         )

@@ -88,6 +88,7 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
             groups[key] = old._replace(configs=extra)
             continue
         lengths = sorted({*old.about["lengths"], *new.about["lengths"]})
+        conditions = list(dict.fromkeys([*new.about["conditions"], *old.about["conditions"]]))
         then, now = (group.about["fingerprint"] for group in (old, new))
         fingerprint = then | {
             "start": json.dumps(json.loads(then["start"]) | json.loads(now["start"]))
@@ -95,7 +96,7 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
         groups[key] = StoredGroup(
             old.about
             | {"lengths": lengths, "fingerprint": fingerprint}
-            | {name: new.about[name] for name in ("tiles", "conditions")},
+            | {"tiles": new.about["tiles"], "conditions": conditions},
             max(old.records, new.records, key=lambda records: records[-1]),
             Configs(*map(np.concatenate, zip(new.configs, extra, strict=True))),
         )

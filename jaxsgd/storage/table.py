@@ -47,6 +47,7 @@ class GroupRuns:
         fingerprint: Gives its settings, and a digest of the data and of each function.
         start: The step at which its runs branch off another, or 0.
         conditions: The names of those of its points' values that are never tuned.
+        added: The metrics that `Result.evaluate` measured, at the last and the best record only.
         tiles: How its runs were laid out, by request and round.
         ids: What each configuration is known by: its place, unless a store has given it another.
         reached: The step that each run has reached, or -1.
@@ -63,6 +64,7 @@ class GroupRuns:
     fingerprint: Callable[[], dict[str, str]]
     start: int = 0
     conditions: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()
     tiles: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -98,6 +100,18 @@ class GroupRuns:
         values = self.points.at(row)
         return {name: values[name] for name in self.conditions}
 
+    def require_history(self, metric: str, purpose: str) -> None:
+        if metric in self.added:
+            raise ValueError(
+                f"{metric} was not recorded throughout the runs, so {purpose}. For that, put its "
+                "set in the problem's eval_data before the sweep."
+            )
+
+    def steps_taken(self) -> np.ndarray:
+        """The steps that each run has really taken, which end where `stop` fired."""
+        steps, stopped_at = self.reached.clip(min=0), self.ends()["stopped_at"]
+        return steps if stopped_at is None else np.where(stopped_at >= 0, stopped_at, steps)
+
     def flops(self) -> np.ndarray:
         """The mean operations of a step of each run, or 0 if they were not counted."""
         return self.ends().get("flops", np.zeros(self.reached.shape, np.float32))
@@ -105,7 +119,7 @@ class GroupRuns:
     def derived(self, verb: str) -> Callable[[], dict[str, str]]:
         """The fingerprint of a copy with other records, which no sweep could go on with."""
         known = self.fingerprint
-        return lambda: known() | {"records": f"made by Result.{verb}"}
+        return lambda: known() | {"records": f"{known().get('records')}, then {verb}"}
 
     def copy(self, **changes: Any) -> "GroupRuns":
         """The same arrays, with some attributes changed."""

@@ -1,19 +1,18 @@
-"""What some methods need beyond a gradient: more of the problem, noise, or another iterate."""
+"""What some methods need beyond a gradient: more of the problem, noise, or each row's gradient."""
 
+import collections
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxsgd.core.fingerprint import is_key
-from jaxsgd.core.trees import PyTree, select
-from jaxsgd.optimizers.averaging import AveragedState
+from jaxsgd.core.trees import PyTree
+from jaxsgd.optimizers.solutions import AveragedState, find_states
 from jaxsgd.training.sampling import mix
-
-State = TypeVar("State")
 
 
 class Context(NamedTuple):
@@ -61,18 +60,26 @@ def call_update(update: Callable[..., Any], *args: PyTree, **offered: Any) -> An
             offered = {name: x for name, x in offered.items() if name not in refused}
 
 
-def find_states(opt_state: optax.OptState, kind: type[State]) -> list[State]:
-    """The states of one kind, however deep in chains and wrappers they lie."""
-
-    def is_wanted(node: object) -> bool:
-        return isinstance(node, kind)
-
-    return list(filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)))
-
-
 def wants_example_gradients(opt_state: optax.OptState) -> bool:
     """Whether the optimizer clips the gradient of each row, and so must be given them all."""
-    return bool(find_states(opt_state, optax.contrib.DifferentiallyPrivateAggregateState))
+    kind = optax.contrib.DifferentiallyPrivateAggregateState
+    if not (found := find_states(opt_state, kind)):
+        return False
+    first = opt_state
+    while True:
+        if isinstance(first, AveragedState | optax.InjectStatefulHyperparamsState):
+            first = first.inner_state
+        elif type(first) in (tuple, collections.OrderedDict) and first:  # A chain, or a named one.
+            first = first[0] if isinstance(first, tuple) else next(iter(first.values()))
+        else:
+            break
+    if not isinstance(first, kind) or len(found) > 1:
+        raise TypeError(
+            "DP-SGD gets a gradient for each row, so it must be the first link of its chain, once, "
+            f"and inside no wrapper. Here a {type(first).__name__} would see them first. Put other "
+            "transformations after optax.contrib.differentially_private_aggregate."
+        )
+    return True
 
 
 def with_own_noise(opt_state: optax.OptState, seed: Any) -> optax.OptState:
@@ -91,26 +98,3 @@ def with_own_noise(opt_state: optax.OptState, seed: Any) -> optax.OptState:
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(node))
 
     return jax.tree.map(mixed, opt_state, is_leaf=is_hutchinson)
-
-
-def solution(opt_state: optax.OptState, params: PyTree) -> PyTree:
-    """The parameters that a method means as its answer, which need not be its iterate."""
-    kinds: Any = AveragedState | optax.contrib.ScheduleFreeState | optax.contrib.SAMState
-    states = find_states(opt_state, kinds)
-    if not states:
-        return params
-    match state := states[0]:
-        case AveragedState(average=kept) | optax.contrib.ScheduleFreeState(z=kept):
-            pass
-        case _ if (kept := state.cache) is None:
-            return solution([state.opt_state for state in states], params)
-    if len(states) > 1 or len(jax.tree.leaves(kept)) != len(jax.tree.leaves(params)):
-        raise ValueError(
-            f"the optimizer's {type(state).__name__} covers only some of the parameters. Say how "
-            "to evaluate them with jaxsgd.with_eval_params."
-        )
-    if isinstance(state, optax.contrib.SAMState):  # Between its steps it has climbed uphill.
-        return solution(state.opt_state, select(state.steps_since_sync == 0, params, kept))
-    if isinstance(state, AveragedState):
-        return kept
-    return optax.contrib.schedule_free_eval_params(state, params)

@@ -54,6 +54,11 @@ def reaching(target: float, dtype: DTypeLike) -> float:
 
 def require_metric(metric: str, recorded: Collection[str], where: str = "") -> None:
     """Refuse a metric that is not among the `recorded` scalars."""
+    if not isinstance(metric, str):
+        raise TypeError(
+            f"a metric is one name here, got {metric!r}. Only compare takes one for each problem; "
+            "for the rest, choose a problem with sel."
+        )
     if metric not in recorded:
         raise ValueError(
             f"no scalar metric {metric!r} is recorded{where}; choose from {sorted(recorded)}. "

@@ -14,7 +14,8 @@ from jaxsgd.core.traces import LibraryHandle
 from jaxsgd.core.tracing import Tracing, boundary, invoke
 from jaxsgd.core.trees import PyTree
 from jaxsgd.optimizers.rule import is_built_in
-from jaxsgd.training.methods import Context, call_update, solution
+from jaxsgd.optimizers.solutions import solution
+from jaxsgd.training.methods import Context, call_update
 from jaxsgd.training.sampling import Stream, stream_key
 
 _Make = Callable[[], optax.GradientTransformation]  # A factory with its arguments bound.

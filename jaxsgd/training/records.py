@@ -14,7 +14,7 @@ import optax
 from jaxsgd.core.chunks import in_chunks
 from jaxsgd.core.tracing import Tracing, boundary
 from jaxsgd.core.trees import PyTree, all_finite, like, select
-from jaxsgd.training.methods import find_states
+from jaxsgd.optimizers.solutions import find_states
 from jaxsgd.training.metrics import require_metric
 from jaxsgd.training.monitors import Best, better, is_sound, reaches_target
 from jaxsgd.training.precision import LOWEST_SCALE, LossScale

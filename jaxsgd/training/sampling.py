@@ -138,8 +138,8 @@ def as_weights(weights: Any, rows: int, name: str) -> np.ndarray:
     array = np.asarray(weights)
     if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind in "cmMSU":
         raise ValueError(
-            f"{name} must be one number for each of the {rows} rows, got {array.dtype} of shape "
-            f"{array.shape}."
+            f"{name} must be one number for each of the {rows} rows, got "
+            + (f"{array.dtype} of shape {array.shape}." if array.ndim else f"{weights!r}.")
         )
     array = array.astype(float).ravel()
     if (wrong := ~np.isfinite(array) | (array < 0)).any() or not array.any():

@@ -21,7 +21,14 @@ from jaxsgd.training.methods import Context, wants_example_gradients, with_own_n
 from jaxsgd.training.monitors import Best, Guard, Latest, Plateau
 from jaxsgd.training.optimizer import Optimizer
 from jaxsgd.training.precision import Dtypes, LossScale, cast_floats, widen
-from jaxsgd.training.problem import Problem, at_step, draws_batches, loss_outputs, with_batch_size
+from jaxsgd.training.problem import (
+    Problem,
+    at_step,
+    draws_batches,
+    loss_outputs,
+    unweighted,
+    with_batch_size,
+)
 from jaxsgd.training.sampling import Stream, stream_key
 from jaxsgd.training.settings import Settings
 
@@ -45,7 +52,8 @@ class Carry(NamedTuple):
     Attributes:
         metrics: The further ones that the loss returns.
         eval_state: The model's state for the evaluated parameters, if those are not `params`.
-        flops: The operations of a metered run's updates, and the rounding error of that sum.
+        flops: The operations so far beyond those that every step takes, and the rounding error of
+            that sum.
     """
 
     params: PyTree
@@ -61,7 +69,7 @@ class Carry(NamedTuple):
     latest: Latest | None
     metrics: dict[str, LossAccumulator]
     eval_state: PyTree
-    flops: tuple[jax.Array, jax.Array] | None
+    flops: tuple[Any, Any]
 
 
 class Gradient(NamedTuple):
@@ -120,7 +128,7 @@ def begin(spec: RunSpec, params: PyTree, state: PyTree, batch: PyTree = None) ->
         else None,
         metrics={},
         eval_state=None,
-        flops=None if spec.optimizer.is_ours else (jnp.float32(0), jnp.float32(0)),
+        flops=(np.float32(0), np.float32(0)),
     )
     if settings.sampler:  # The first batch may be far from the rows that the end is judged on.
         loss, metrics = sample_outputs(spec, carry, master)
@@ -177,7 +185,7 @@ def step(spec: RunSpec, carry: Carry, batch: PyTree) -> tuple[Carry, Snapshot]:
     key = stream_key(spec.seed, Stream.LOSS, carry.step)
     loss, grads, state, metrics = gradient(spec, carry, batch, key)
     ask, flops = functools.partial(update, spec, carry, loss, grads, batch, key), carry.flops
-    if spec.is_metered and flops:
+    if spec.is_metered:
         (updates, opt_state), spent = metered(ask)
         flops = add_exactly(*flops, spent)
     else:
@@ -247,7 +255,7 @@ def update(
 
     def context() -> Context:
         loss_fn = Partial(_loss, spec._replace(optimizer=None), carry, key)  # type: ignore[arg-type]
-        data = spec.problem.data if spec.problem.rows else None
+        data = unweighted(spec.problem).data if spec.problem.rows else None
         return Context(loss, loss_fn, batch, data, stream_key(spec.seed, Stream.UPDATE, carry.step))
 
     if isinstance(grads, optax.LookaheadParams):

@@ -96,3 +96,10 @@ def test_a_log_scale_that_is_set_afterwards_is_as_in_plain_matplotlib(study):
 def test_mistakes_are_explained(study, options, message):
     with pytest.raises(ValueError, match=message):
         sg.plot.curves(study, **options)
+
+
+def test_the_optimum_against_a_condition(study):
+    best = study.optimum("val_loss")
+    ax = sg.plot.optimum(best, "curvature")
+    assert_allclose(named(ax)["b"].get_xydata(), np.c_[CURVATURES, best.loc["b", "value"]])
+    assert ax.get_ylabel() == "best learning_rate"

@@ -23,3 +23,8 @@ def test_no_two_names_look_alike():
     names = [*METHODS, "Adam", "SGD", *(f"method {index}" for index in range(150))]
     assert len({(style.color, style.dashes) for style in styles(names).values()}) == len(names)
     assert styles(names) == styles(reversed(names))
+
+
+def test_the_names_of_one_figure_differ_in_colour():
+    names = ["baseline", "ours", "muon", "sam", "WSD", "const"]
+    assert len({style.color for style in styles(names).values()}) == len(names)

@@ -164,3 +164,14 @@ def test_the_optimum_of_each_condition_with_the_other_axes_tuned():
 def test_an_optimum_beside_divergence_lies_between_its_neighbours():
     result = made_up(val_loss=[[3, 3], [2, 2], [1, 1], [1, 1]], status={3: "diverged"})
     assert result.optimum("val_loss").iloc[0].tolist() == pytest.approx([0.1, 0.01, 1, True, 1])
+
+
+def test_a_zero_does_not_make_a_logarithmic_grid_linear():
+    decays = np.geomspace(1e-5, 0.1, 5)
+    space = sg.grid(sg.adamw, weight_decay=[0, *decays])
+    losses = np.append(30, np.log(decays / 2e-3) ** 2)[:, None] + np.zeros(2)
+    found = made_up({"adamw": space}, val_loss=losses).optimum("val_loss", "weight_decay")
+    assert found.value.item() == pytest.approx(2e-3, rel=1e-4)
+    losses[0] = -1
+    found = made_up({"adamw": space}, val_loss=losses).optimum("val_loss", "weight_decay")
+    assert found.iloc[0].tolist() == pytest.approx([0, 0, 1e-5, True, -1])

@@ -120,6 +120,8 @@ def test_problems_may_differ_in_their_metrics_and_options(logistic):
     overall = result.compare({"a": "train_loss", "b": "val_accuracy"})
     assert (overall.winner, overall.mean_ranks) == ("fast", {"fast": 1, "slow": 2})
     assert overall.comparisons[1]["fast"].score.mean == pytest.approx(1 - 0.6**3)
+    tested = result.evaluate(problems, {"a": {"test": logistic.data}, "b": {"test": [0.0]}})
+    assert {"test_loss", "test_accuracy"} < set(tested.metrics)
     with pytest.raises(ValueError, match="'val_loss' is recorded with problem='b'"):
         result.compare("val_loss")
 
@@ -178,10 +180,19 @@ def test_stored_models_are_evaluated_on_new_rows_and_metrics(curvatures, tmp_pat
         tested.evaluate(towards(1), {"test": [0.0]})
     with pytest.raises(ValueError, match="nothing to add"):
         curvatures.evaluate(towards(1))
-    with pytest.raises(ValueError, match="not recorded throughout"):
-        tested.scores("test_loss", at=3)
+    with pytest.raises(ValueError, match="trained on other data"):
+        curvatures.evaluate(towards(2), {"test": [0.0]})
+    stored = sg.load(tmp_path / "b")
+    for needs_records in (
+        functools.partial(stored.scores, at=3),
+        functools.partial(stored.scores, at="best"),
+        functools.partial(stored.steps_to, target=1),
+        functools.partial(sg.plot.curves, stored),
+    ):
+        with pytest.raises(ValueError, match="not recorded throughout"):
+            needs_records("test_loss")
     options = {"conditions": {"curvature": [2.0]}, "seeds": 3, "steps": 6}
-    with pytest.raises(sg.StoreError, match=r"made by Result\.evaluate"):
+    with pytest.raises(sg.StoreError, match="then evaluated on rows"):
         sg.sweep(towards(1), SPACE, store=tmp_path / "b", **options)
 
 
@@ -236,9 +247,55 @@ def test_merge_refuses_other_experiments_and_accepts_other_methods():
         "2 steps and those of the other 3": result(steps=3),
         r"conditions \[\] and another \['curvature'\]": result(conditions={"curvature": [1.0]}),
         "named 'sgd', which differs in optimizer": result(space=renamed),
+        "named 'sgd', with other hyperparameters": result(
+            space=sg.grid(sg.sgd, learning_rate=0.1, momentum=0.5)
+        ),
+        "nothing shows that it is the same": result(space={"other": SPACE}, batch_size=2),
         "only one of them has the metric t_loss": first.evaluate(towards(1), {"t": [0.0]}),
     }.items():
         with pytest.raises(ValueError, match=message):
             sg.merge(first, second)
     named = sg.merge({"one": first, "two": result(towards(2))})
     assert named.sel(problem="two").best("val_loss").score == pytest.approx(2 * 0.6**4)
+
+
+def test_results_that_were_evaluated_or_averaged_differently_are_not_merged(curvatures):
+    tested = (curvatures.evaluate(towards(1), {"test": [x]}) for x in (0.0, 1.0))
+    with pytest.raises(ValueError, match="evaluated or averaged differently"):
+        sg.merge(*(x.evaluate(towards(1), {"more": [2.0]}) for x in tested))
+    with pytest.raises(ValueError, match="evaluated or averaged differently"):
+        sg.merge(curvatures.mean("curvature"), curvatures.sel(curvature=2).mean("curvature"))
+
+
+def test_functions_none_and_tuples_as_conditions_survive_a_store(tmp_path):
+    def make(function, shape):
+        return towards(function(1.0))
+
+    conditions = {"function": [np.sin, np.cos], "shape": [None, (2, 3)]}
+    options = {"conditions": conditions, "seeds": 2, "steps": 2}
+    sg.sweep(make, {"a": SPACE}, store=tmp_path, **options)
+    loaded = sg.load(tmp_path)
+    merged = sg.merge(loaded, sg.sweep(make, {"b": SPACE}, **options))
+    assert merged.conditions == conditions
+    assert len(merged.compare("val_loss").to_frame()) == len(merged.optimum("val_loss")) == 8
+    with pytest.raises(ValueError, match="a store keeps only the name"):
+        loaded.evaluate(make, {"test": [0.0]})
+    assert (
+        "t_loss" in loaded.sel(function=np.cos).evaluate(make(np.cos, None), {"t": [0.0]}).metrics
+    )
+
+
+def test_compute_follows_a_change_of_batch_size_and_a_stop(logistic):
+    small, large = (sg.train(logistic, sg.sgd(0.1), steps=6, batch_size=x) for x in (2, 32))
+    ramped = sg.resume(logistic, sg.sgd(0.1), small, steps=2, batch_size=32)
+    assert ramped.flops == pytest.approx((6 * small.flops + 2 * large.flops) / 8)
+    stop = sg.Stop("val_loss", target=0.1)
+    stopped = sg.sweep(towards(1), sg.grid(sg.sgd, learning_rate=0.5), seeds=1, steps=5, stop=stop)
+    assert (stopped.to_frame().compute / float(stopped.run(0, 0).flops)).tolist() == [
+        0,
+        1,
+        2,
+        2,
+        2,
+        2,
+    ]

@@ -199,3 +199,18 @@ def test_the_state_of_an_averaged_model_is_that_of_its_parameters(engine):
     assert (run.params, run.state) == pytest.approx((20.5, 20))
     longer = sg.resume(problem, sg.averaged(sg.sgd(1.0)), run, steps=2, engine=engine)
     assert (longer.params, longer.state) == pytest.approx((21.5, 21))
+
+
+def test_averaging_transparent_sam_leaves_out_its_uphill_points():
+    plain = sg.train(PROBLEM, sam(opaque=False), steps=3)
+    assert_allclose(
+        sg.train(PROBLEM, sg.averaged(sam(opaque=False), 0.0), steps=3).params, plain.params
+    )
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: optax.chain(optax.clip(1.0), x), lambda x: optax.MultiSteps(x, 2)]
+)
+def test_nothing_may_see_the_gradients_of_the_rows_before_dpsgd(wrap):
+    with pytest.raises(TypeError, match="must be the first link"):
+        sg.train(PROBLEM, wrap(optax.contrib.dpsgd(0.1, 1.0, 1.0, key=0)), steps=1)
