@@ -193,7 +193,7 @@ def _doubt(pairs: list[tuple[_Described, _Described]]) -> str | None:
     if shared and not any(name.endswith("in training") for name in shared):
         return (
             "they call the loss in different ways, as with other batch sizes, so nothing shows "
-            "that it is the same. Sweep one configuration in both, or make what differs a condition."
+            "that it is the same. Sweep one configuration in both, or vary that as a condition."
         )
     namesakes = {a.runs.space for a, b in pairs if a.runs.space == b.runs.space}
     for space in namesakes - {a.runs.space for a, b in pairs if a.key == b.key}:
