@@ -1,7 +1,8 @@
 """Stochastic optimization in JAX: which optimizer, at which settings, and why."""
 
 from jaxsgd import diagnostics, plot, probes, problems, schedules, theory
-from jaxsgd.api import Interrupted, load, merge, plan, resume, sweep, train
+from jaxsgd.api import Interrupted, load, merge, plan, resume, sweep, train, tune
+from jaxsgd.benchmarking import Benchmark, benchmark
 from jaxsgd.diagnostics.gradient_check import check_gradient
 from jaxsgd.optimizers import (
     adagrad,
@@ -21,9 +22,21 @@ from jaxsgd.results.comparison import Comparison, Entry
 from jaxsgd.results.intervals import Estimate
 from jaxsgd.results.overall import OverallComparison, Standing
 from jaxsgd.results.result import Result, Winner
+from jaxsgd.results.tuned import Tuned
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.runtime.strategies import Halving
-from jaxsgd.spaces import Range, Space, choice, grid, log_uniform, points, sample, uniform
+from jaxsgd.spaces import (
+    Range,
+    Search,
+    Space,
+    choice,
+    grid,
+    log_uniform,
+    points,
+    sample,
+    search,
+    uniform,
+)
 from jaxsgd.storage.files import StoreError
 from jaxsgd.training.monitors import Best, Stop
 from jaxsgd.training.optimizer import with_eval_params
@@ -31,6 +44,7 @@ from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import OutOfData, Run
 
 __all__ = [
+    "Benchmark",
     "Best",
     "Comparison",
     "Entry",
@@ -44,15 +58,18 @@ __all__ = [
     "Range",
     "Result",
     "Run",
+    "Search",
     "Space",
     "Standing",
     "Stop",
     "StoreError",
+    "Tuned",
     "Winner",
     "adagrad",
     "adam",
     "adamw",
     "averaged",
+    "benchmark",
     "check_gradient",
     "choice",
     "current_learning_rate",
@@ -75,10 +92,12 @@ __all__ = [
     "rmsprop",
     "sample",
     "schedules",
+    "search",
     "sgd",
     "sweep",
     "theory",
     "train",
+    "tune",
     "uniform",
     "with_eval_params",
 ]

@@ -1,13 +1,17 @@
-"""Tune eight optimizers on the study-hours data, print their ranking and write the figures."""
+"""Tune eight optimizers on the study-hours data, print their ranking and write the figures.
+
+With --benchmark, set an optimizer of your own against tuned baselines on the suite instead.
+"""
 
 import argparse
 import itertools
 import pathlib
+import pkgutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxsgd import gallery
+from jaxsgd import benchmark, gallery, plot
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -18,7 +22,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="FOLDER",
         help="where to write the figures (default: %(default)s)",
     )
-    folder = pathlib.Path(parser.parse_args(arguments).output).expanduser()
+    parser.add_argument(
+        "--benchmark",
+        nargs="+",
+        metavar="FACTORY",
+        help="the name to import a factory by, such as optax.lion or my_module:my_optimizer",
+    )
+    parser.add_argument("--problems", nargs="+", help="the problems of the suite to benchmark on")
+    options = parser.parse_args(arguments)
+    try:
+        factories = {name: pkgutil.resolve_name(name) for name in options.benchmark or ()}
+    except (ImportError, AttributeError, ValueError) as error:
+        parser.error(f"cannot import the factory: {error}. Name it as module:function.")
+    if options.problems and not factories:
+        parser.error("--problems is for --benchmark.")
+    folder = pathlib.Path(options.output).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -28,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     import matplotlib.pyplot as plt
 
     plt.switch_backend("agg")
+    if factories:
+        print(found := benchmark(factories, problems=options.problems))
+        (folder / "table.tex").write_text(found.to_latex(), encoding="utf-8")
+        _write(folder, [("profile", plot.profile(found)), ("scores", plot.comparison(found)[0])])
+        return
     print(
         f"Tuning {len(gallery.METHODS)} optimizers on the complex study-hours set: "
         f"{len(gallery.RATES)} learning rates x {gallery.SEEDS} seeds x {gallery.EPOCHS} epochs.\n"
@@ -35,9 +58,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         flush=True,
     )
     result = gallery.tune()
-    print(f"{result.compare(gallery.METRIC)}\n\nWriting figures to {folder}:", flush=True)
+    print(result.compare(gallery.METRIC))
     sets = map(gallery.tutorial_figures, ("simple", "complex"))
-    for name, ax in itertools.chain(gallery.tuned_figures(result), *sets):
+    _write(folder, itertools.chain(gallery.tuned_figures(result), *sets))
+
+
+def _write(folder: pathlib.Path, figures: Iterable[tuple[str, Any]]) -> None:
+    import matplotlib.pyplot as plt
+
+    print(f"\nWriting figures to {folder}:", flush=True)
+    for name, ax in figures:
         figure: Any = ax.figure
         figure.savefig(folder / f"{name}.png", dpi=120)
         plt.close(figure)

@@ -1,8 +1,9 @@
-"""The public verbs: train one model or many, plan a sweep, and load one."""
+"""The public verbs: train one model or many, tune, plan a sweep, and load or merge results."""
 
 import contextlib
 import os
 import pathlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,23 +11,30 @@ import jax
 import numpy as np
 import optax
 
+from jaxsgd.core.checks import as_count
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.results import merging
 from jaxsgd.results.result import Result
 from jaxsgd.results.runs import run_of
+from jaxsgd.results.scores import At, Criterion, as_at
+from jaxsgd.results.tuned import Tuned
+from jaxsgd.runtime.conditions import Study
 from jaxsgd.runtime.driver import drive
 from jaxsgd.runtime.fingerprints import new_run_table
 from jaxsgd.runtime.groups import Request
 from jaxsgd.runtime.observers import Callback, LastCheckpoint, Observer, Saver, progress_bar
-from jaxsgd.runtime.planner import Plan, check_single, plan_run, plan_sweep
+from jaxsgd.runtime.planner import Plan, check_single, plan_run, plan_sweep, seed_list
 from jaxsgd.runtime.pure import is_transformed, train_pure
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import AllAtOnce, ByRungs, Halving, Strategy
-from jaxsgd.spaces import Space
+from jaxsgd.runtime.tuning import Tuning, UntilSeparated, as_searches, doubling
+from jaxsgd.spaces import Factory, Search, Space
+from jaxsgd.storage.files import SEARCH
 from jaxsgd.storage.reader import read_store, stored_settings
 from jaxsgd.storage.table import RunTable
 from jaxsgd.storage.writer import open_store
-from jaxsgd.training.family import Family, Problems
+from jaxsgd.training.family import Family, Problems, for_problem
+from jaxsgd.training.metrics import direction
 from jaxsgd.training.problem import Problem
 from jaxsgd.training.run import OutOfData, Run, has_stopped
 from jaxsgd.training.sampling import as_seed
@@ -34,6 +42,7 @@ from jaxsgd.training.settings import Settings
 
 Folder = str | os.PathLike[str]
 OnRecord = Callable[[dict[str, Any]], Any]
+_FEWEST_RUNS, _MOST_RUNS = 16, 100_000
 
 
 class Interrupted(KeyboardInterrupt):
@@ -207,17 +216,76 @@ def sweep(
     (['ok', 'ok', 'diverged'], {'learning_rate': 0.5})
     """
     request = Request(None, options, engine, _stored(store), keep_params)
-    the_plan = plan_sweep(problem, spaces, conditions, seeds, start, halving, request)
-    observers = [] if callback is None else [Callback(callback, the_plan.seeds)]
-    run_table = new_run_table(the_plan)
-    if error := _drive(the_plan, run_table, observers, store, progress, "sweep"):
-        has_begun = any((group_runs.reached >= 0).any() for group_runs in run_table.groups)
-        has_result = has_begun or isinstance(error, KeyboardInterrupt)
-        _raise(error, "result", Result(run_table) if has_result else None)
-    if not keep_params:
-        for group_runs in run_table.groups:
-            group_runs.drop_carries()
+    study = Study(problem, spaces, conditions, options)
+    the_plan = plan_sweep(study, study.spaces, seeds, start, halving, request)
+    run_table, strategy = new_run_table(the_plan), ByRungs(halving) if halving else AllAtOnce()
+    _sweep(the_plan, run_table, strategy, store, callback, progress, "sweep")
     return Result(run_table)
+
+
+def tune(
+    problem: Problems,
+    optimizers: Factory | Search | Mapping[str, Factory | Search],
+    metric: str | Mapping[str, str] = "val_loss",
+    *,
+    runs: int = 64,
+    seeds: int | Sequence[int] = 8,
+    max_seeds: int | None = None,
+    conditions: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    mode: str | None = None,
+    at: At = "last",
+    store: Folder | None = None,
+    callback: OnRecord | None = None,
+    engine: str = "auto",
+    progress: bool | None = None,
+    keep_params: bool = True,
+    **options: Any,
+) -> Tuned:
+    """Find each optimizer's best hyperparameters, and run them on new seeds for `compare`.
+
+    `learning_rate` is searched with no range, unless `search` gives one. Other hyperparameters keep
+    their defaults, unless `search` gives a range. The other arguments are those of `sweep`.
+
+    Args:
+        optimizers: A factory such as `jaxsgd.adam`, or a `search`, or a dict of named ones.
+        metric, mode, at: What to tune on, as in `Result.compare`.
+        runs: The budget of each optimizer in each condition, in full-length runs. At least 16.
+        seeds: Those of the comparison, which are not part of the budget.
+        max_seeds: Double the seeds, up to so many, until `compare(metric)` has a winner.
+        seed: Decides the search, and the seeds that it uses.
+        store: A folder. The same call goes on where it stopped.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `result` has the runs of the search or the comparison so far.
+
+    >>> import jaxsgd as sg
+    >>> problem = sg.Problem(init=lambda key: 1.0, loss=lambda x, batch: 1e6 * x**2 / 2)
+    >>> 5e-7 < tune(problem, sg.sgd, "train_loss", steps=5).chosen()["learning_rate"] < 1.5e-6
+    True
+    """
+    if as_count("runs", runs, _MOST_RUNS) < _FEWEST_RUNS:
+        raise ValueError(f"runs must be at least {_FEWEST_RUNS} to find a rate, got {runs}.")
+    all_seeds, counts = doubling(seed_list(seeds), max_seeds)
+
+    def judge(where: dict[str, Any]) -> Criterion:
+        name, own = for_problem(metric, where, "metric"), for_problem(mode, where, "mode")
+        return Criterion(name, direction(name, own), as_at(at))
+
+    inner = None if store is None else _folder(store) / SEARCH
+    request = Request(None, options, engine, _stored(store), keep_params)
+    given = problem, as_searches(optimizers), conditions, judge, int(runs), int(as_seed(seed))
+    tuning = Tuning(*given, request)
+    _sweep(tuning.plan, tuning.run_table, tuning, inner, callback, progress, "tune")
+    for doubt in (doubts := tuning.doubts()):
+        warnings.warn(doubt, stacklevel=2)
+
+    request = request._replace(grid=(counts[0], 1))
+    the_plan = plan_sweep(tuning.study, tuning.chosen(), all_seeds, None, None, request)
+    run_table = new_run_table(the_plan)
+    comparing = UntilSeparated(run_table, counts, {"metric": metric, "mode": mode, "at": at})
+    _sweep(the_plan, run_table, comparing, store, callback, progress, "compare")
+    return Tuned(comparing.so_far(), Result(tuning.run_table), doubts)
 
 
 def plan(
@@ -240,7 +308,8 @@ def plan(
     The plan is for the whole request, whatever `store` holds already.
     """
     request = Request(None, options, engine, _stored(store), keep_params)
-    return plan_sweep(problem, spaces, conditions, seeds, start, halving, request)
+    study = Study(problem, spaces, conditions, options)
+    return plan_sweep(study, study.spaces, seeds, start, halving, request)
 
 
 def load(store: Folder, *, like: Problems | None = None) -> Result:
@@ -298,7 +367,7 @@ def _train(
     with Tracing() as tracing:
         the_plan = plan_run(request._replace(stored=_stored(store)), optimizer, seed, tracing)
         run_table = new_run_table(the_plan, may_be_stored=store is not None)
-        error = _drive(the_plan, run_table, observers, store, progress, "train")
+        error = _drive(the_plan, run_table, AllAtOnce(), observers, store, progress, "train")
     (group,), (group_runs,), first = the_plan.groups, run_table.groups, np.zeros(1, int)
     run = request.start.runs[0] if request.start else None
     if group_runs.reached.item() >= 0:
@@ -315,17 +384,37 @@ def _train(
     return run
 
 
+def _sweep(
+    the_plan: Plan,
+    run_table: RunTable,
+    strategy: Strategy,
+    store: Folder | None,
+    callback: OnRecord | None,
+    progress: bool | None,
+    name: str,
+) -> None:
+    """Fill the table, or raise what cut that short with the result so far."""
+    observers = [] if callback is None else [Callback(callback, the_plan.seeds)]
+    if error := _drive(the_plan, run_table, strategy, observers, store, progress, name):
+        has_begun = any((group_runs.reached >= 0).any() for group_runs in run_table.groups)
+        has_result = has_begun or isinstance(error, KeyboardInterrupt)
+        _raise(error, "result", Result(run_table) if has_result else None)
+    for group, group_runs in zip(the_plan.groups, run_table.groups, strict=True):
+        if not group.program.recipe.keep_params:
+            group_runs.drop_carries()
+
+
 def _drive(
     the_plan: Plan,
     run_table: RunTable,
+    strategy: Strategy,
     observers: Sequence[Observer],
     store: Folder | None,
     progress: bool | None,
     name: str,
 ) -> BaseException | None:
     """Fill the table, and return the Ctrl-C or the error that cut that short, if any did."""
-    strategy: Strategy = ByRungs(the_plan.halving) if the_plan.halving else AllAtOnce()
-    processes = jax.process_count() if name == "sweep" else 1
+    processes = jax.process_count() if name != "train" else 1
 
     def steps_left() -> float:
         return sum(map(strategy.steps_left, run_table.groups)) / processes
@@ -334,6 +423,8 @@ def _drive(
         with contextlib.ExitStack() as stack:
             if store is not None:
                 writer = stack.enter_context(open_store(_folder(store), run_table))
+                if isinstance(strategy, Tuning):
+                    strategy.on_growth = writer.take_in
                 observers = [*observers, Saver(writer)]  # So a kill costs a callback no record.
             bar = stack.enter_context(progress_bar(progress, name, steps_left))
             drive(the_plan, run_table, strategy, [*observers, *bar])

@@ -83,17 +83,12 @@ class Space:
     size: int
 
     def __post_init__(self) -> None:
-        if not callable(self.factory):
-            raise TypeError(
-                "the factory must be a function that returns an optimizer: pass jaxsgd.adam, not "
-                f"jaxsgd.adam(...). Got a {type(self.factory).__name__}."
-            )
+        _require_factory(self.factory)
 
     @property
     def name(self) -> str:
         """The factory's name, which a space has in a result unless it is given another."""
-        name = getattr(getattr(self.factory, "func", self.factory), "__name__", "")
-        return name if name.isidentifier() else "optimizer"
+        return _name_of(self.factory)
 
     def __len__(self) -> int:
         return self.size
@@ -148,9 +143,18 @@ def points(factory: Factory, rows: "Iterable[Mapping[str, object]] | pd.DataFram
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """What `uniform`, `log_uniform` and `choice` return: a distribution for `sample`."""
+    """What `uniform`, `log_uniform` and `choice` return: a distribution for `sample` and `search`.
+
+    A number minus a range is a range, so `1 - log_uniform(0.001, 0.5)` suits a decay such as β.
+    """
 
     quantile: Callable[[np.ndarray], np.ndarray | list[object]]
+    count: int = 0  # Of the values of a choice.
+
+    def __rsub__(self, number: float) -> "Range":
+        return Range(
+            lambda u: number - np.asarray(self.quantile((1 - u).clip(max=1 - 1e-12))), self.count
+        )
 
 
 def uniform(low: float, high: float, *, integer: bool = False) -> Range:
@@ -175,7 +179,9 @@ def choice(values: Iterable[object]) -> Range:
     options = list(values)
     if not options:
         raise ValueError("choice needs at least one value.")
-    return Range(lambda u: [options[index] for index in (u * len(options)).astype(int)])
+    return Range(
+        lambda u: [options[index] for index in (u * len(options)).astype(int)], len(options)
+    )
 
 
 def sample(factory: Factory, n: int, /, *, seed: int = 0, **ranges: Any) -> Space:
@@ -191,17 +197,43 @@ def sample(factory: Factory, n: int, /, *, seed: int = 0, **ranges: Any) -> Spac
     from scipy.stats import qmc
 
     n = as_count("n", n, MAX_POINTS)
-    if unclear := [name for name, values in ranges.items() if _is_sequence(values)]:
-        raise TypeError(
-            f"say how to sample {unclear[0]}: jaxsgd.log_uniform(low, high), "
-            "jaxsgd.uniform(low, high) or jaxsgd.choice(values)."
-        )
+    _require_ranges(ranges)
     drawn = [name for name, values in ranges.items() if isinstance(values, Range)]
     if not drawn:
         raise ValueError("sample needs at least one range, such as jaxsgd.log_uniform(1e-4, 1).")
     unit = qmc.Sobol(len(drawn), rng=seed).random_base2((n - 1).bit_length())[:n]
     ranges |= {name: ranges[name].quantile(u) for name, u in zip(drawn, unit.T, strict=True)}
     return Space(factory, {name: _axis(name, values) for name, values in ranges.items()}, n)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Search:
+    """What `search` returns. A range is `None` for a learning rate that has no bounds."""
+
+    factory: Factory
+    ranges: dict[str, Range | None]
+    fixed: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        _require_factory(self.factory)
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.factory)
+
+
+def search(factory: Factory, /, **ranges: Any) -> Search:
+    """An optimizer for `tune`, with the hyperparameters to search besides its learning rate.
+
+    Each is a `log_uniform`, a `uniform`, a `choice` or a fixed value. `learning_rate` needs none.
+
+    >>> import jaxsgd as sg
+    >>> list(search(sg.adam, b2=1 - log_uniform(1e-4, 0.1), eps=1e-6).ranges)
+    ['b2']
+    """
+    _require_ranges(ranges)
+    drawn: dict[str, Range | None] = {n: x for n, x in ranges.items() if isinstance(x, Range)}
+    return Search(factory, drawn, {name: x for name, x in ranges.items() if name not in drawn})
 
 
 def listed(name: str, values: object) -> list[Any]:
@@ -217,6 +249,27 @@ def crossed(space: Space, axes: Mapping[str, list[Any]]) -> Space:
     outer = grid(space.factory, **axes)
     slow = {name: x._replace(stride=x.stride * space.size) for name, x in outer.axes.items()}
     return Space(space.factory, slow | space.axes, outer.size * space.size)
+
+
+def _require_ranges(ranges: Mapping[str, Any]) -> None:
+    if unclear := [name for name, values in ranges.items() if _is_sequence(values)]:
+        raise TypeError(
+            f"say how to sample {unclear[0]}: jaxsgd.log_uniform(low, high), "
+            "jaxsgd.uniform(low, high) or jaxsgd.choice(values)."
+        )
+
+
+def _require_factory(factory: object) -> None:
+    if not callable(factory):
+        raise TypeError(
+            "the factory must be a function that returns an optimizer: pass jaxsgd.adam, not "
+            f"jaxsgd.adam(...). Got a {type(factory).__name__}."
+        )
+
+
+def _name_of(factory: Factory) -> str:
+    name = getattr(getattr(factory, "func", factory), "__name__", "")
+    return name if name.isidentifier() else "optimizer"
 
 
 def _range(quantile: Callable[..., np.ndarray], low: float, high: float, integer: bool) -> Range:

@@ -6,7 +6,7 @@ import pathlib
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "jaxsgd"
 LAYERS = [
-    {"__init__", "__main__", "gallery"},
+    {"__init__", "__main__", "gallery", "benchmarking"},
     {"plot", "diagnostics", "problems"},
     {"api"},
     {"runtime"},

@@ -26,7 +26,8 @@ def big_result(scale: int) -> sg.Result:
 
 
 def _means(history: xr.Dataset) -> xr.DataArray:
-    return history[METRIC].isel(step=-1).fillna(np.inf).mean("seed")
+    with np.errstate(over="ignore"):  # Some runs have diverged.
+        return history[METRIC].isel(step=-1).fillna(np.inf).mean("seed")
 
 
 def summary(scale: int) -> Pair:

@@ -39,6 +39,11 @@ def local_devices() -> list[jax.Device]:
     return [default] if isinstance(default, jax.Device) else jax.local_devices(backend=default)
 
 
+def require_engine(name: str) -> None:
+    if name not in ENGINES:
+        raise ValueError(f"engine must be one of {ENGINES}, got {name!r}.")
+
+
 def choose(
     name: str, stage: Stage, cost: Cost, seeds: int, configs: int, *, needs_jax: str = ""
 ) -> list[Choice]:
@@ -48,6 +53,7 @@ def choose(
         stage: The one that takes the time.
         needs_jax: What, if anything, needs the stages to be plain jitted functions.
     """
+    require_engine(name)
     devices = local_devices()
     build = functools.partial(
         XlaEngine,

@@ -17,18 +17,21 @@ from jaxsgd.plot.hours import (
 from jaxsgd.plot.landscape import animate, contours, surface
 from jaxsgd.plot.palette import Style, styles
 from jaxsgd.plot.reports import batch_variance, critical_batch_size, health, range_test, schedules
+from jaxsgd.plot.searches import budget_curve, importance
 from jaxsgd.plot.tuning import optimum, sensitivity
 
 __all__ = [
     "Style",
     "animate",
     "batch_variance",
+    "budget_curve",
     "comparison",
     "contours",
     "critical_batch_size",
     "curves",
     "health",
     "heatmap",
+    "importance",
     "optimum",
     "profile",
     "range_test",

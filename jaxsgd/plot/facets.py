@@ -13,6 +13,7 @@ from jaxsgd.plot.palette import Style, nth, shades, styles
 from jaxsgd.results.labels import ConfigTable
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
 
 Names = str | Sequence[str] | None
@@ -122,6 +123,18 @@ def parts_of(
     if len(split) > _MOST_LINES * canvas.MOST_PANELS:
         raise ValueError(f"{names} split the runs into {len(split):,} lines. Choose some with sel.")
     return [Part(table.values_at(places[0], names), places) for places in split], hues
+
+
+def parts_of_frame(frame: pd.DataFrame, hue: Names, *across: str) -> tuple[list[Part], list[str]]:
+    """Like `parts_of`, for the rows of a table whose index has the optimizer and the conditions."""
+    keys = frame.index.to_frame(index=False)
+    if unknown := {*across, *as_names(hue)} - set(keys):
+        raise ValueError(f"there is no condition {unknown.pop()!r}; choose from {list(keys)}.")
+    varying = [x for x in keys if x not in across and keys[x].nunique(dropna=False) > 1]
+    hues = as_names(hue) or [x for x in varying if x != "problem"][:1] or ["optimizer"]
+    names = list(dict.fromkeys([*hues, *varying]))
+    groups = keys.groupby(names, sort=False, dropna=False)
+    return [Part(dict(zip(names, x, strict=True)), part.index) for x, part in groups], hues
 
 
 def arrange(

@@ -9,7 +9,17 @@ import numpy as np
 
 from jaxsgd.core.display import show_count
 from jaxsgd.plot import canvas
-from jaxsgd.plot.facets import Colors, Line, Look, Names, Part, arrange, as_names, axes_of, parts_of
+from jaxsgd.plot.facets import (
+    Colors,
+    Line,
+    Look,
+    Names,
+    arrange,
+    as_names,
+    axes_of,
+    parts_of,
+    parts_of_frame,
+)
 from jaxsgd.plot.palette import GREY
 from jaxsgd.plot.records import show_diverged
 from jaxsgd.plot.scales import Scale
@@ -167,18 +177,9 @@ def optimum(
     """
     if not {"value", "low", "high", "bracketed"} <= set(getattr(best, "columns", ())):
         raise TypeError(f"got a {type(best).__name__}. Pass what result.optimum(metric) returns.")
-    keys, look = best.index.to_frame(index=False), Look(colors, labels)
-    if unknown := {x, *as_names(hue)} - set(keys):
-        raise ValueError(f"there is no condition {unknown.pop()!r}; choose from {list(keys)}.")
-    varying = [name for name in keys if name != x and keys[name].nunique(dropna=False) > 1]
-    hues = as_names(hue) or varying[:1] or ["optimizer"]
-    names = list(dict.fromkeys([*hues, *varying]))
-    parts = [
-        Part(dict(zip(names, values, strict=True)), part.index)
-        for values, part in keys.groupby(names, sort=False, dropna=False)
-    ]
+    (parts, hues), look = parts_of_frame(best, hue, x), Look(colors, labels)
     arranged = arrange(parts, [best.attrs.get("hyperparam", "value")], hues, look)
-    values, codes = factorize(keys[x].to_numpy())
+    values, codes = factorize(best.index.get_level_values(x).to_numpy())
     found, is_closed = best[["value", "low", "high"]].to_numpy(float), best["bracketed"].to_numpy()
     seen = np.concatenate([found[:, 0], found[is_closed].ravel()])
     scale = Scale.of(seen, "log" if best.attrs.get("is_log") else None)

@@ -9,10 +9,12 @@ from jaxsgd.problems.supervised import (
     logistic_regression,
     mlp_classifier,
 )
+from jaxsgd.problems.tasks import Task, suite
 
 __all__ = [
     "Scaler",
     "Supervised",
+    "Task",
     "finite_sum",
     "linear_regression",
     "logistic_regression",
@@ -20,4 +22,5 @@ __all__ = [
     "quadratic",
     "study_hours",
     "study_hours_data",
+    "suite",
 ]

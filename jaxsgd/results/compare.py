@@ -52,6 +52,7 @@ def compare(
         raise KeyError(f"the baseline {baseline!r} is not among the optimizers, {names}.")
     parts = [(where, part, criteria(where, part)) for where, part in table.by_condition()]
     shared = np.all([shared_seeds(part.join(x[0].costs)) for _, part, x in parts], axis=0)
+    looks = max(group_runs.looks for group_runs in table.groups)
     fields, comparisons = [], []
     for where, part, own in parts:
         spaces = part.by_space()
@@ -61,7 +62,7 @@ def compare(
                 "there. Use sel to choose optimizers and conditions that all go together."
             )
         fields.append({name: _tune(name, spaces[name], shared, own, level) for name in names})
-        comparisons.append(_comparison(fields[-1], own, level, baseline))
+        comparisons.append(_comparison(fields[-1], own, level, looks, baseline))
     if not any(tuned.sample for field in fields for tuned in field.values()):
         raise table.nothing_finished(" and ".join(dict.fromkeys(x.metric for x in own[:2])))
     if len(parts) == 1:
@@ -69,20 +70,24 @@ def compare(
     return OverallComparison(
         conditions=tuple(table.varying(where) for where, _, _ in parts),
         comparisons=tuple(comparisons),
-        standings=_standings(fields, comparisons[0].seeds, level, baseline),
+        standings=_standings(fields, comparisons[0].seeds, (1 - level) / looks, baseline),
         baseline=baseline,
     )
 
 
 def _comparison(
-    field: dict[str, _Tuned], criteria: list[Criterion], level: float, baseline: str | None
+    field: dict[str, _Tuned],
+    criteria: list[Criterion],
+    level: float,
+    looks: int,
+    baseline: str | None,
 ) -> Comparison:
     leader, *rivals = ranked = sorted(field.values(), key=lambda tuned: tuned.cost)
     seeds, measured = len(leader.entry.scores), sum(tuned.sample is not None for tuned in ranked)
 
     def gap(ahead: _Tuned, behind: _Tuned, tails: int) -> Estimate:
         if ahead.sample and behind.sample:
-            return intervals.gap_interval(ahead.sample, behind.sample, (1 - level) / tails)
+            return intervals.gap_interval(ahead.sample, behind.sample, (1 - level) / looks / tails)
         failed = ahead if behind.sample else behind
         size = abs(failed.entry.score.mean) if ahead.sample or behind.sample else np.nan
         bound = size if seeds > 1 and failed.is_hopeless else np.nan
@@ -103,7 +108,7 @@ def _comparison(
 
 
 def _standings(
-    fields: list[dict[str, _Tuned]], seeds: int, level: float, baseline: str | None
+    fields: list[dict[str, _Tuned]], seeds: int, error: float, baseline: str | None
 ) -> tuple[Standing, ...]:
     names = list(fields[0])
     costs = np.array([[field[name].cost for name in names] for field in fields])
@@ -122,7 +127,7 @@ def _standings(
             )
             for a, b in pairs
         ]
-        return intervals.overall_interval(leads, (1 - level) / tails)
+        return intervals.overall_interval(leads, error / tails)
 
     tied = [name for name, rank in zip(names, ranks, strict=True) if rank == ranks.min()]
     leads = [sum(gap(a, b, 2).mean for b in tied if b != a) if a in tied else 0 for a in names]

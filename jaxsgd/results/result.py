@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsgd.core.display import html_page, show_count, show_value, show_where
 from jaxsgd.core.trees import PyTree
-from jaxsgd.results import averages, compare, labels, optimum, pivots
+from jaxsgd.results import averages, compare, labels, optimum, pivots, searches
 from jaxsgd.results.evaluation import Evaluation
 from jaxsgd.results.intervals import deviation
 from jaxsgd.results.runs import model_in_classes, problem_in, problem_of, run_of, to_jax
@@ -254,6 +254,28 @@ class Result:
         side, and the grid needs extending there or the sweep needs more seeds.
         """
         return optimum.optima(self._table, self._criterion(metric, mode, at), hyperparam, level)
+
+    def budget_curve(
+        self, metric: str, *, band: float = 0.8, mode: str | None = None, at: At = "last"
+    ) -> "pd.DataFrame":
+        """The best `score` so far against the full-length `runs` that tuning has spent.
+
+        There is a curve for each optimizer and condition. The trials of a sweep, or of one round of
+        a search, could have come in any order. The score is the median over those orders, and `low`
+        and `high` bound their central `band`.
+        """
+        return searches.budget_curve(self._table, self._criterion(metric, mode, at), band)
+
+    def importance(
+        self, metric: str, *, mode: str | None = None, at: At = "last"
+    ) -> "pd.DataFrame":
+        """How much each hyperparameter matters, for each optimizer and condition, from 0 to 1.
+
+        A model predicts each configuration's rank from the others. The number is the share of the
+        ranks' variance that it no longer explains without that hyperparameter. It is about the
+        values that were tried: a narrow range matters little.
+        """
+        return searches.importance(self._table, self._criterion(metric, mode, at))
 
     def pivot(
         self,

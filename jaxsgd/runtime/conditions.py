@@ -45,13 +45,17 @@ class Study:
         self._options = [name for name in self.conditions if name in _OPTIONS]
         self._for_family = self._family.takes(list(self.conditions))
         self._checked: set[int] = set()
+        if "sharding" in options:
+            raise TypeError(
+                "sharding is for train. A sweep spreads its runs over the devices itself."
+            )
 
     def parts(
-        self, request: Request, name: str, count: int | None = None
+        self, request: Request, space: Space, count: int | None = None
     ) -> Iterator[tuple[Request, Points]]:
         """The points of a space, or its first `count`, split by their problems and options."""
         decisive = [*self._options, *self._for_family]
-        for points in self.spaces[name].groups(count):
+        for points in space.groups(count):
             floats = [x for x in decisive if x in points.floats]
             for part in points.make_static(floats) if floats else [points]:
                 where = {x: part.static[x] for x in decisive}

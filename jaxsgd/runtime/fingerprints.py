@@ -10,14 +10,12 @@ import jax
 
 from jaxsgd.core.cache import MODES
 from jaxsgd.core.fingerprint import digest, label
-from jaxsgd.core.traces import FloatHandle
-from jaxsgd.core.tracing import Scope
+from jaxsgd.core.traces import Handle
 from jaxsgd.runtime.groups import Group
 from jaxsgd.runtime.planner import Plan
 from jaxsgd.storage.layout import to_plain
 from jaxsgd.storage.requests import as_digest
 from jaxsgd.storage.table import GroupRuns, RunTable
-from jaxsgd.training.problem import ROLES
 
 
 def new_run_table(plan: Plan, *, may_be_stored: bool = True) -> RunTable:
@@ -88,24 +86,20 @@ def _fingerprint(plan: Plan, group: Group, of_arrays: Callable[[Any], str]) -> d
         trunks = {str(seed): of_arrays(start.leaves(k)) for k, seed in enumerate(plan.seeds)}
     within = f" within {', '.join(group.conditions)}" * bool(plan.halving and group.conditions)
     parts |= {"halving": repr(plan.halving) + within, "start": json.dumps(trunks)}
-    parts |= {"records": "taken in training", "calls": json.dumps(_calls(scope, of_arrays))}
+    parts |= {"records": "taken in training", "calls": json.dumps(_calls(group, of_arrays))}
     return {name: repr(value) for name, value in settings.items()} | parts
 
 
-def _calls(scope: Scope, of_arrays: Callable[[Any], str]) -> dict[str, str]:
+def _calls(group: Group, of_arrays: Callable[[Any], str]) -> dict[str, str]:
     """A digest for each way in which a function of the problem was called.
 
     No optimizer has a part in them, so `merge` can tell whether two sweeps share their problem.
     """
-    found = {}
-    for call, (known, *constants) in scope.calls.items():
-        signature, objects = call.signature, scope.tracing.objects
-        roles = [x.name.strip("<>") for x in signature.handles if x.name.startswith("<")]
-        if known and len(roles) == 1 and roles[0] in ROLES:
-            values = [x for x in signature.handles if not x.name.startswith("<")]
-            given = [label(objects[x.name]) for x in values if not isinstance(x, FloatHandle)]
-            key = digest(str(signature.leaves), given)[:12] + " in training" * call.differentiated
-            arrays = [of_arrays(scope.arrays[x]) for x in constants if x in scope.arrays]
-            found[roles[0]] = digest([x.parameters for x in signature.handles if x.parameters])[:12]
-            found[f"{roles[0]} {key}"] = digest(known[0], arrays)[:12]
+    scope, found = group.bound.scope, dict[str, str]()
+    for call, (role, parameters, arguments, body) in group.program.calls.items():
+        values = [x for x in call.signature.handles if type(x) is Handle and x.name != f"<{role}>"]
+        given = [label(scope.tracing.objects[x.name]) for x in values]
+        arrays = [of_arrays(scope.arrays[x]) for x in scope.calls[call][1:] if x in scope.arrays]
+        key = digest(arguments, given)[:12] + " in training" * call.differentiated
+        found |= {role: parameters[:12], f"{role} {key}": digest(body, arrays)[:12]}
     return found

@@ -42,6 +42,7 @@ class Request(NamedTuple):
         is_single: Whether it is for the one run of `train` or `resume`.
         conditions: The names of a sweep's.
         where: The values of those that have decided the problem and the options.
+        grid: The seeds and configurations to cut every tile for, whatever runs there are.
     """
 
     problem: Any
@@ -54,6 +55,7 @@ class Request(NamedTuple):
     is_single: bool = False
     conditions: tuple[str, ...] = ()
     where: dict[str, Any] = {}  # noqa: RUF012
+    grid: tuple[int, int] | None = None
 
     def settings(self, **own: Any) -> tuple[Settings, int]:
         """The settings of a group that has some options of its `own`, and its further steps."""
@@ -149,9 +151,9 @@ class Group:
 
         needs_jax = _needs_jax(self.settings, self.bound.arrays) if request.is_single else ""
         given = request.engine, program.advance, program.cost
-        self.is_auto = request.engine == "auto"
+        self.is_auto, self.grid = request.engine == "auto" and not request.grid, request.grid
         self.choose = functools.cache(functools.partial(choose, *given, needs_jax=needs_jax))
-        grid = request.seed_count, len(points.indices)
+        grid = self.grid or (request.seed_count, len(points.indices))
         self.engine, self.reason, self.tile = self.choose(*grid)[0]
 
     def bound_for(self, batch: PyTree) -> BoundProgram:

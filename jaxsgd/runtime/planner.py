@@ -13,7 +13,6 @@ from jaxsgd.core.display import show_count, show_hyperparams
 from jaxsgd.core.jaxprs import nbytes
 from jaxsgd.core.memory import show_bytes
 from jaxsgd.core.tracing import Tracing
-from jaxsgd.engines.choice import ENGINES
 from jaxsgd.results.result import Result
 from jaxsgd.runtime.conditions import Study
 from jaxsgd.runtime.groups import Group, Request, make_groups
@@ -21,7 +20,6 @@ from jaxsgd.runtime.memory import bytes_in_flight, kept_bytes, require_memory
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import Halving
 from jaxsgd.spaces import Points, Space
-from jaxsgd.training.family import Problems
 from jaxsgd.training.metrics import require_metric
 from jaxsgd.training.problem import Problem, require_evaluation
 from jaxsgd.training.run import Run
@@ -88,24 +86,17 @@ class Plan:
 
 
 def plan_sweep(
-    problems: Problems,
-    spaces: Space | Mapping[str, Space],
-    conditions: Mapping[str, Any] | None,
+    study: Study,
+    named: Mapping[str, Space],
     seeds: int | Sequence[int],
     start: Run | Result | None,
     halving: Halving | None,
     request: Request,
 ) -> Plan:
-    """Check a request for a sweep, and plan it. Each group's request gets its own problem."""
-    study = Study(problems, spaces, conditions, request.options)
-    named = study.spaces
-    _check_engine(request.engine)
+    """Plan a sweep of some spaces, which have the study's conditions among their axes."""
     if not isinstance(halving, Halving | None):
         raise TypeError(f'halving must be like jaxsgd.Halving("val_loss"), got {halving!r}.')
-    if "sharding" in request.options:
-        raise TypeError("sharding is for train. A sweep spreads its runs over the devices itself.")
-    # A count stays a range until the sweep is known to fit in memory.
-    listed = range(as_count("seeds", seeds)) if isinstance(seeds, Number) else _seed_list(seeds)
+    listed = seed_list(seeds)
     runs = len(listed) * sum(space.size for space in named.values())
     trunks = None if start is None else Start.of(start, listed, request.options, is_branch=True)
     request = request._replace(
@@ -121,17 +112,19 @@ def plan_sweep(
     notes: list[str] = []
     with Tracing() as tracing:
         if runs > _LARGE:
-            firsts = {x: next(groups_of(x, *next(study.parts(request, x, 1)))) for x in named}
+            firsts = {
+                x: next(groups_of(x, *next(study.parts(request, named[x], 1)))) for x in named
+            }
             require_memory(sum(kept(firsts[x], space.size) for x, space in named.items()), runs)
         offsets = np.cumsum([0, *(space.size for space in named.values())])
         parts = [  # Every problem is made and checked before any is traced.
             (name, own, points._replace(indices=points.indices + offset))
             for name, offset in zip(named, offsets, strict=False)
-            for own, points in study.parts(request, name)
+            for own, points in study.parts(request, named[name])
         ]
         groups = [group for part in parts for group in groups_of(*part)]
     for group in groups:
-        _check_records(group, halving)
+        check_records(group, halving.metric if halving else None)
     closed_over = {id(x): nbytes(x) for group in groups for x in group.bound.scope.arrays.values()}
     memory = sum(kept(group, len(group.points.indices)) for group in groups)
     memory += max(map(bytes_in_flight, groups)) + sum(closed_over.values())
@@ -139,8 +132,13 @@ def plan_sweep(
     notes = list(dict.fromkeys(notes))
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    seed_list = np.arange(len(listed)) if isinstance(listed, range) else listed
-    return Plan(seed_list, groups, halving, memory, notes)
+    return Plan(
+        np.arange(len(listed)) if isinstance(listed, range) else listed,
+        groups,
+        halving,
+        memory,
+        notes,
+    )
 
 
 def plan_run(request: Request, optimizer: Any, seed: Any, tracing: Tracing) -> Plan:
@@ -155,16 +153,13 @@ def check_single(request: Request) -> None:
     """Check a request of `train` or `resume`."""
     if not isinstance(request.problem, Problem):
         raise TypeError(f"problem must be a jaxsgd.Problem, got {type(request.problem).__name__}.")
-    _check_engine(request.engine)
     require_evaluation(request.problem)
 
 
-def _check_engine(engine: str) -> None:
-    if engine not in ENGINES:
-        raise ValueError(f"engine must be one of {ENGINES}, got {engine!r}.")
-
-
-def _seed_list(seeds: object) -> np.ndarray:
+def seed_list(seeds: object) -> Any:
+    """A count stays a range, until the sweep is known to fit in memory."""
+    if isinstance(seeds, Number):
+        return range(as_count("seeds", seeds))
     values = np.asarray(seeds)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"seeds must be a count or a list with at least one seed, got {seeds!r}.")
@@ -178,9 +173,10 @@ def _seed_list(seeds: object) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _check_records(group: Group, halving: Halving | None) -> None:
+def check_records(group: Group, metric: str | None) -> None:
+    """Refuse a group whose records lack a metric, or have the name of a hyperparameter."""
     record = group.program.record.structure.unflatten(group.program.record.leaves)
     if clash := record.keys() & group.points.at(0).keys():
         raise ValueError(f"{clash.pop()!r} names a hyperparameter and a record. Rename one.")
-    if halving:
-        require_metric(halving.metric, [name for name, leaf in record.items() if not leaf.shape])
+    if metric:
+        require_metric(metric, [name for name, leaf in record.items() if not leaf.shape])

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxsgd.core.cache import CACHE
 from jaxsgd.core.fingerprint import digest, fingerprint, outline
 from jaxsgd.core.flops import count_flops, is_dynamic
 from jaxsgd.core.jaxprs import Graph, nbytes
-from jaxsgd.core.tracing import Scope
+from jaxsgd.core.tracing import Call, Scope
 from jaxsgd.core.trees import PyTree
 from jaxsgd.engines.cost import Cost, count_looped, count_work
 from jaxsgd.engines.interface import BY_CONFIG, BY_RUN, BY_SEED, SHARED, Axes, Stage, Tile
@@ -26,7 +26,7 @@ from jaxsgd.training import step
 from jaxsgd.training.loader import feed_length
 from jaxsgd.training.loop import advance
 from jaxsgd.training.optimizer import Optimizer
-from jaxsgd.training.problem import Problem
+from jaxsgd.training.problem import ROLES, Problem
 from jaxsgd.training.records import Record, eval_model, outcome, record
 from jaxsgd.training.sampling import Sampler, Stream, stream_key
 from jaxsgd.training.settings import Settings
@@ -77,6 +77,8 @@ class Program:
         order: From the seed and a cursor to the rows of a segment; `None` for a full batch.
         digests: For each of the user's functions, a digest of its trace and the constants that it
             reads, so that a store can tell which has changed. Our own code has digests too.
+        calls: For each call of a function of the problem: its role, and digests of its parameters,
+            its arguments and its trace.
         batch: The layout of a step's batch.
         flops: The operations that every step takes. Those of an update that branches are metered.
         places: A carry that has the place of each leaf in the list of them.
@@ -138,6 +140,7 @@ class Program:
         loop = (outline(stage.jaxpr) for stage in (self.begin, self.advance, self.finish))
         self.digests["the loop"] = digest(*loop), []
         self.digests["the order of the rows"] = digest(self.order and outline(self.order.jaxpr)), []
+        self.calls = dict(_problem_calls(scope))
 
     def advance_for(self, intervals: EqualIntervals | None, tile: Tile, scope: Scope) -> Stage:
         """Like `advance`, in the form that suits a tile, and with any `intervals` compiled in.
@@ -312,6 +315,14 @@ class Program:
             looped=count_looped(parts["loss"].jaxpr.jaxpr, rows) if rows else 0,
             state_bytes=self.carry.nbytes,
         )
+
+
+def _problem_calls(scope: Scope) -> Iterator[tuple[Call, tuple[str, ...]]]:
+    for call, (known, *_) in scope.calls.items():
+        functions = [x for x in call.signature.handles if x.name.startswith("<")]
+        if known and len(functions) == 1 and (role := functions[0].name.strip("<>")) in ROLES:
+            parts = functions[0].parameters, str(call.signature.leaves), known[0]
+            yield call, (role, *map(digest, parts))
 
 
 def _model(spec: RunSpec) -> tuple[Any]:

@@ -9,6 +9,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxsgd.core.checks import as_count
 from jaxsgd.core.tracing import Tracing
+from jaxsgd.engines.choice import require_engine
 from jaxsgd.runtime.groups import Request
 from jaxsgd.storage.layout import Layout, to_plain
 from jaxsgd.training.optimizer import Optimizer
@@ -29,6 +30,7 @@ def is_transformed() -> bool:
 
 def train_pure(request: Request, optimizer: optax.GradientTransformation, seed: Any) -> Run:
     (settings, steps), start, swept = request.settings(), request.start, request.inherited()
+    require_engine(request.engine)
     if settings.has_loader:
         raise TypeError("a data loader runs on the host, so not under jit, vmap or grad.")
     problem = with_batch_size(request.problem, settings.batch_size).bind(**swept)

@@ -69,6 +69,8 @@ def _choose(
     Rounding can depend on both, so a request that is made again gets what it had before. A new
     request on a store gets what an earlier one had, if that saves a compilation worth saving.
     """
+    if group.grid:
+        return group.choose(*group.grid), group.grid
     cost, whole = group.program.cost, group_runs.reached.shape[::-1]
     earlier = {}
     for name, (engine, made_for, tile) in group_runs.tiles.items():

@@ -14,6 +14,7 @@ import numpy as np
 
 MANIFEST = "manifest.json"
 LOCK = "writer.lock"
+SEARCH = "search"  # The folder, inside the store of `tune`, that has the store of its search.
 OWN_NAME = re.compile(r"manifest\.json|writer\.lock|(index|runs|checkpoint)-[0-9a-f-]+\.npz")
 PARTIAL_NAME = re.compile(r"[0-9a-f]{32}\.partial")
 _THREADS = 4

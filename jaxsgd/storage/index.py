@@ -57,6 +57,8 @@ def index_of(run_table: RunTable) -> StoreIndex:
         about |= {
             "conditions": list(group_runs.conditions),
             "added": list(group_runs.added),
+            "rounds": list(group_runs.rounds),
+            "looks": group_runs.looks,
             "settings": settings_to_json(group_runs.settings),
             "start": group_runs.start,
             "lengths": [group_runs.steps],
@@ -93,6 +95,8 @@ def run_table_of(index: StoreIndex) -> RunTable:
             start=about["start"],
             conditions=tuple(about["conditions"]),
             added=tuple(about.get("added", ())),
+            rounds=tuple(about.get("rounds", ())),
+            looks=about.get("looks", 1),
             tiles=about["tiles"],
             **{part: layout_from_json(about[part]) for part in _TREES},
         )

@@ -96,7 +96,9 @@ def merge(stored: StoreIndex, request: StoreIndex) -> StoreIndex:
         groups[key] = StoredGroup(
             old.about
             | {"lengths": lengths, "fingerprint": fingerprint}
-            | {"tiles": new.about["tiles"], "conditions": conditions},
+            | {"tiles": new.about["tiles"], "conditions": conditions}
+            | {"rounds": max(old.about.get("rounds", []), new.about["rounds"], key=len)}
+            | {"looks": max(old.about.get("looks", 1), new.about["looks"])},
             max(old.records, new.records, key=lambda records: records[-1]),
             Configs(*map(np.concatenate, zip(new.configs, extra, strict=True))),
         )

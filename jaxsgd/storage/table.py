@@ -48,6 +48,8 @@ class GroupRuns:
         start: The step at which its runs branch off another, or 0.
         conditions: The names of those of its points' values that are never tuned.
         added: The metrics that `Result.evaluate` measured, at the last and the best record only.
+        rounds: If a search chose its points, the first id of each round.
+        looks: How often its runs may have been compared to decide whether to add seeds.
         tiles: How its runs were laid out, by request and round.
         ids: What each configuration is known by: its place, unless a store has given it another.
         reached: The step that each run has reached, or -1.
@@ -65,6 +67,8 @@ class GroupRuns:
     start: int = 0
     conditions: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
+    rounds: tuple[int, ...] = ()
+    looks: int = 1
     tiles: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -139,10 +143,9 @@ class GroupRuns:
 
     def status_codes(self) -> np.ndarray:
         """The place of each run's status in `STATUSES`."""
-        pruned = self.pruned[:, None]
-        codes = np.where(pruned, np.int8(2), np.int8(0)).repeat(self.seed_count, axis=1)
-        codes[self.ends()["diverged"]] = 1
-        codes[(self.reached != self.steps) & ~pruned] = 3
+        unfinished = np.where(self.pruned[:, None], np.int8(2), np.int8(3))
+        codes = np.where(self.reached == self.steps, np.int8(0), unfinished)
+        codes[self.ends()["diverged"] & (codes != 3)] = 1
         return codes
 
     def absorb(self, checkpoint: Checkpoint) -> None:

@@ -81,23 +81,29 @@ class Writer:
         self, folder: pathlib.Path, run_table: RunTable, refusal: StoreError | None
     ) -> None:
         self._folder, self._run_table, self._refusal = folder, run_table, refusal
-        request, self._stored = index_of(run_table), StoreIndex(run_table.seeds, {})
-        self._keys = dict(zip(run_table.groups, request.groups, strict=True))
+        self._stored = StoreIndex(run_table.seeds, {})
         if (folder / files.MANIFEST).exists():
             try:
                 self._stored = read_index(folder)
             except FileNotFoundError as error:
                 raise StoreError(f"{error.filename} is missing. Restore it from a copy.") from error
-            require_fresh(folder, self._stored, request)
+        self._written = _state(self._stored)
+        self._marked: dict[GroupRuns, np.ndarray] = {}
+        self.take_in()
+        self._due = time.monotonic() + _FLUSH_SECONDS
+
+    def take_in(self) -> None:
+        """Check the table's groups against the store, and fill in the runs that it has of them."""
+        request = index_of(self._run_table)
+        self._keys = dict(zip(self._run_table.groups, request.groups, strict=True))
+        if self._stored.groups:
+            require_fresh(self._folder, self._stored, request)
             ids = stored_ids(self._stored, request)
             for group_runs, key in self._keys.items():
                 group_runs.ids = ids[key]
                 if key in self._stored.groups:
                     group_runs.tiles = dict(self._stored.groups[key].about["tiles"])
-        self._checkpoint_files = read_runs(folder, request, run_table)
-        self._written = _state(self._stored)
-        self._marked: dict[GroupRuns, np.ndarray] = {}
-        self._due = time.monotonic() + _FLUSH_SECONDS
+        self._checkpoint_files = read_runs(self._folder, request, self._run_table)
 
     def write_index(self, *, runs_follow: bool) -> None:
         """Bring the manifest up to date, if it is not."""
@@ -172,6 +178,7 @@ def _require_own(folder: pathlib.Path) -> None:
     if not folder.is_dir():
         raise StoreError(f"{folder} is a file, and a store is a folder. Give another path.")
     names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    names = [name for name in names if name != files.SEARCH or not (folder / name).is_dir()]
     if files.MANIFEST in names:
         read_manifest(folder)
         return
