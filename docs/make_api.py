@@ -30,7 +30,7 @@ INTERNAL = {
     "Supervised": {"tree_flatten", "tree_unflatten"},
 }
 # Classes that calls return, and whose fields are not all for users. They show no constructor.
-RETURNED = {"Plan", "Range", "Result", "Run", "Space"}
+RETURNED = {"Benchmark", "Plan", "Range", "Result", "Run", "Search", "Space", "Tuned"}
 WIDTH = 100
 
 

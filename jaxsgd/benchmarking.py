@@ -85,7 +85,9 @@ def benchmark(
     tasks = dict(problems) if isinstance(problems, Mapping) else suite(problems)
     if len(tasks) < 2 or not all(isinstance(task, Task) for task in tasks.values()):
         raise ValueError("a benchmark needs two or more problems.Task. For one problem, use tune.")
-    each = {field: {name: getattr(x, field) for name, x in tasks.items()} for field in Task._fields}
+    each: dict[str, Any] = {
+        field: {name: getattr(x, field) for name, x in tasks.items()} for field in Task._fields
+    }
     each["record_every"] = {name: max(1, x.steps // _RECORDS) for name, x in tasks.items()}
     named, metrics = each.pop("problem"), each.pop("metric")
     searches = {name: scheduled(x) for name, x in (own | others).items()}

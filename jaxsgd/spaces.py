@@ -219,6 +219,7 @@ class Search:
 
     @property
     def name(self) -> str:
+        """The factory's name, which the optimizer has unless it is given another."""
         return _name_of(self.factory)
 
 

@@ -94,8 +94,10 @@ def check_optuna(page):
 
 
 def check_readme(page):
-    assert len(next(blocks("README.md")).strip().splitlines()) <= 15
-    plan = sg.plan(page.problem, page.spaces, seeds=8, epochs=20, batch_size=32)
+    assert len(next(blocks("README.md")).strip().splitlines()) <= 10
+    plan = sg.plan(
+        page.problem, sg.grid(sg.adam, learning_rate=[0.01, 0.1]), seeds=8, epochs=20, batch_size=32
+    )
     assert plan.engine == "lanes", plan
     compared = page.result.compare("val_loss", report="val_accuracy")
     assert len(compared.entries) == 3

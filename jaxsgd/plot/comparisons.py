@@ -49,6 +49,8 @@ def comparison(
     axes = canvas.grid(ax, len(parts), alone=(8.5, 2.2 + height), each=(3.7, 1.3 + height))
     for own, title, part in zip(axes, titles, parts, strict=True):
         _draw(own, part, gaps, styles)
+        if own.get_xscale() == "linear":
+            own.locator_params(axis="x", nbins=5 if len(axes) == 1 else 3, min_n_ticks=2)
         rows = [shown[entry.optimizer] for entry in part.entries]
         own.set_yticks(range(len(rows)), rows, parse_math=False)
         own.set_ylim(len(rows) - 0.4, -0.6)
@@ -87,9 +89,10 @@ def profile(
         heights = np.append(shares[name], shares[name].iloc[-1])
         (line,) = ax.step(ratios, heights, where="post", linewidth=1.8, label=name, **style.line)
         entries.append((line, f"{look.text(name)}\nmean rank {rank:.2f}"))
-    Scale.of(ratios, "log" if ratios[-1] > 4 else "linear").apply(ax, "x")
-    if ax.get_xscale() == "linear" or ratios[-1] <= 8:
-        ax.locator_params(axis="x", steps=[1, 2, 5, 10])  # So that 1 is among the ticks.
+    Scale.of(ratios, "log" if ratios[-1] > 10 else "linear").apply(ax, "x")
+    if ax.get_xscale() == "linear":
+        ticks = ax.get_xticks()
+        ax.set_xticks([1, *ticks[(ticks > 1 + np.diff(ticks)[0] / 3) & (ticks <= ratios[-1])]])
     Scale.of([0, 1], "linear").apply(ax)
     across = "factor by which the score is worse than the best"
     canvas.label(ax, across, "share of conditions within that factor", compared.verdict)
@@ -118,5 +121,3 @@ def _draw(ax: Axes, compared: Comparison, gaps: bool, styles: dict[str, Style]) 
     if gaps:
         ax.axvline(0, color=BLACK, linewidth=0.8, zorder=1)
     Scale.of(seen, "linear" if gaps else None).apply(ax, "x")
-    if ax.get_xscale() == "linear":
-        ax.locator_params(axis="x", nbins=5, min_n_ticks=3)

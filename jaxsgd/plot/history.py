@@ -93,7 +93,7 @@ def curves(
     def read(line: Line) -> list[tuple[Line, Series]]:
         if (one := reader.read(line.runs, line.metric, every=configs == "all")) is None:
             return []
-        chosen, *every = (_timed(records, x, rows) for records in (one.chosen, *one.every))
+        chosen, *every = (_timed(records, x, rows, xscale) for records in (one.chosen, *one.every))
         return [(line, Series(chosen, every, one.notes))]
 
     arranged = arrange(parts, metrics, hues, look)
@@ -120,7 +120,7 @@ def curves(
     return canvas.conclude(axes, entries, note, is_ours=ax is None)
 
 
-def _timed(records: Records, x: str, rows: int | None) -> Records:
+def _timed(records: Records, x: str, rows: int | None, xscale: str) -> Records:
     """The records as real numbers, with `steps` in the units of `x`."""
     sampler, size = records.settings.sampler, records.settings.batch_size or 0
     rows = as_count("rows", rows) if rows is not None else sampler and sampler.rows
@@ -130,8 +130,9 @@ def _timed(records: Records, x: str, rows: int | None) -> Records:
     if not units[x] and not np.isnan(records.values).all():
         lacks = "no count of their operations" if x == "compute" else "no batch size"
         raise ValueError(f'these runs have {lacks}, so {x} cannot be drawn. Use x="steps".')
-    values = records.values.real.astype(float)
-    return records._replace(steps=records.steps * units[x], values=values)
+    first = int(xscale == "log" and len(records.steps) > 1)  # That scale has no place for step 0.
+    values = records.values[:, :, first:].real.astype(float)
+    return records._replace(steps=records.steps[first:] * units[x], values=values)
 
 
 def _quantiles(records: Records, *shares: float) -> list[np.ndarray]:

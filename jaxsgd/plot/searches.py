@@ -12,7 +12,6 @@ from jaxsgd.plot.facets import Colors, Look, Names, arrange, axes_of, parts_of_f
 from jaxsgd.plot.scales import Scale
 from jaxsgd.results.result import Result
 from jaxsgd.results.scores import At
-from jaxsgd.results.tuned import Tuned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,8 +33,9 @@ def budget_curve(
 
     Of what `tune` returned, its search is drawn. The options are those of `curves`.
     """
+    canvas.require(result, Result, "sweep or tune")
     frame, look = (
-        _searched(result).budget_curve(metric, band=band, mode=mode, at=at),
+        result.budget_curve(metric, band=band, mode=mode, at=at),
         Look(colors, labels),
     )
     parts, hues = parts_of_frame(frame, hue, "runs")
@@ -53,8 +53,7 @@ def budget_curve(
                 runs[rows], low, high, seen, step="post", color=style.color, alpha=0.16, lw=0
             )
             entries.append((line, name))
-        own.set(xscale="log", xmargin=0)
-        own.xaxis.set_major_formatter("{x:g}")
+        Scale.of(runs, "log").apply(own, "x")
         scale.apply(own)
         canvas.label(own, look.text("full-length runs"), f"best {panel.row} so far", panel.title)
     note = f"Median over the orders of the trials, with the central {band:.0%} shaded"
@@ -75,7 +74,8 @@ def importance(
 
     Of what `tune` returned, its search is drawn. The options are those of `curves`.
     """
-    frame, look = _searched(result).importance(metric, mode=mode, at=at), Look(colors, labels)
+    canvas.require(result, Result, "sweep or tune")
+    frame, look = result.importance(metric, mode=mode, at=at), Look(colors, labels)
     parts, hues = parts_of_frame(frame, "optimizer")
     panels, entries = arrange(parts, [metric], hues, look), []
     frame = frame[frame.max().sort_values(ascending=False).index]
@@ -92,12 +92,5 @@ def importance(
             entries.append((bars, line.name))
         own.set_yticks(range(frame.shape[1]), list(map(look.text, frame)), parse_math=False)
         own.set(xlim=(0, 1.1), ylim=(frame.shape[1] - 0.5, -0.5))
-        canvas.label(
-            own, f"share of the ranking by {panel.row} that is lost without it", "", panel.title
-        )
+        canvas.label(own, f"share of the variance in the rank by {panel.row}", "", panel.title)
     return canvas.conclude(axes, entries, "", is_ours=ax is None)
-
-
-def _searched(result: Result) -> Result:
-    canvas.require(result, Result, "sweep or tune")
-    return result.search if isinstance(result, Tuned) else result

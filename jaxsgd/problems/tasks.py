@@ -3,7 +3,7 @@
 import importlib.util
 import random
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,18 @@ def suite(names: Iterable[str] | None = None) -> dict[str, Task]:
 def _quadratic() -> Task:
     """100 curvatures from 1 to 0.01, with gradient noise that is proportional to them."""
     curvatures = 1 / np.arange(1, 101)
-    return Task(quadratic(curvatures, noise=curvatures), "full_loss", 2000, 4)
+    # With the optimum at the origin, weight decay alone would solve it.
+    optimum = np.random.default_rng(0).normal(size=100).astype(np.float32)
+    centred = quadratic(curvatures, noise=curvatures)
+
+    def loss(theta: jax.Array, errors: jax.Array) -> Any:
+        return centred.loss(theta - optimum, errors)
+
+    def evaluate(theta: jax.Array, _: jax.Array) -> dict[str, jax.Array]:
+        return {"loss": jnp.sum(curvatures * (theta - optimum) ** 2) / 2}
+
+    problem = Problem(lambda key: jnp.zeros(100), loss, centred.data, centred.eval_data, evaluate)
+    return Task(problem, "full_loss", 2000, 4)
 
 
 def _logistic() -> Task:
@@ -67,10 +78,10 @@ def _mlp() -> Task:
 
 
 def _cnn() -> Task:
-    from mnist1d.data import make_dataset
-
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
+        from mnist1d.data import make_dataset
+
         made = make_dataset()
     finally:  # It seeds the global generators.
         random.setstate(states[0])

@@ -264,18 +264,17 @@ class Result:
         a search, could have come in any order. The score is the median over those orders, and `low`
         and `high` bound their central `band`.
         """
-        return searches.budget_curve(self._table, self._criterion(metric, mode, at), band)
+        return searches.budget_curve(self._searched._table, self._criterion(metric, mode, at), band)
 
     def importance(
         self, metric: str, *, mode: str | None = None, at: At = "last"
     ) -> "pd.DataFrame":
         """How much each hyperparameter matters, for each optimizer and condition, from 0 to 1.
 
-        A model predicts each configuration's rank from the others. The number is the share of the
-        ranks' variance that it no longer explains without that hyperparameter. It is about the
-        values that were tried: a narrow range matters little.
+        A model of the configurations' ranks is fitted. The number is the share of its variance that
+        the hyperparameter causes, alone or with others, over the range of values that was tried.
         """
-        return searches.importance(self._table, self._criterion(metric, mode, at))
+        return searches.importance(self._searched._table, self._criterion(metric, mode, at))
 
     def pivot(
         self,
@@ -422,6 +421,11 @@ class Result:
         table = table[np.concatenate([np.arange(size) < each for size in sizes])]
         note = f"The best {each} by {metric}{' in each condition' * (len(sizes) > 1)}."
         return html_page(self._headlines(), table, [note])
+
+    @property
+    def _searched(self) -> "Result":
+        """The runs among which tuning chooses."""
+        return self
 
     def _headlines(self) -> list[str]:
         lines = [

@@ -1,11 +1,13 @@
 """What a search or a sampled sweep says about tuning: what it buys, and which axes matter."""
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxsgd.results.labels import ConfigTable, index_of_rows
+from jaxsgd.results.matching import is_logarithmic
 from jaxsgd.results.scores import Criterion, on_seeds, seed_mean, shared_seeds
 from jaxsgd.results.surrogate import Surrogate
 
@@ -13,7 +15,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ORDERS, _BUDGETS = 200, 60
-_FEWEST_POINTS, _MOST_POINTS = 8, 300
+_FEWEST_POINTS, _MOST_POINTS = 8, 200
+_FAIR_TRY = 1 / 8  # Of a run.
+_SAMPLES, _STRETCHES, _FAINT = 2000, (0, 0.25, 0.5, 2), 0.1
 
 
 def budget_curve(table: ConfigTable, criterion: Criterion, band: float) -> "pd.DataFrame":
@@ -23,7 +27,7 @@ def budget_curve(table: ConfigTable, criterion: Criterion, band: float) -> "pd.D
         raise ValueError(f"band must be a share from 0 to 1, such as 0.8; got {band}.")
     keys, rows, rng = [], [], np.random.default_rng(0)
     for where, part, costs, seeds in _searches(table, criterion):
-        spent = part.join(lambda x, seeds=seeds: x.steps_taken()[:, seeds].sum(axis=1) / x.steps)
+        spent = _shares(part)[:, seeds].sum(axis=1)
         rounds = np.searchsorted(part.groups[0].rounds, part.configs, "right")
         budgets = np.unique(np.geomspace(1, max(spent.sum(), 1), _BUDGETS).round(1))
         curves = []
@@ -44,14 +48,17 @@ def importance(table: ConfigTable, criterion: Criterion) -> "pd.DataFrame":
 
     keys, rows = [], []
     for where, part, costs, _ in _searches(table, criterion):
-        known = np.flatnonzero(~np.isnan(costs))
-        known = np.random.default_rng(0).permutation(known)[:_MOST_POINTS]
-        # Each value stands at its rank, so a logarithmic axis needs no special care.
-        ranks = {n: np.unique(x[known], return_inverse=True)[1] for n, (_, x) in part.axes.items()}
-        axes = {name: x / x.max() for name, x in ranks.items() if x.any()}
+        # A trial that was stopped after a fair try was worse than those that went on.
+        was_stopped = part.join(lambda x: x.pruned) & (_shares(part).max(axis=1) > _FAIR_TRY)
+        costs = np.where(np.isnan(costs) & was_stopped, np.finfo(float).max, costs)
+        known = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(costs)))[
+            :_MOST_POINTS
+        ]
+        places = {name: _places(*axis, known) for name, axis in part.axes.items()}
+        axes = {name: (x - x.min()) / np.ptp(x) for name, x in places.items() if len(set(x)) > 1}
         if axes and len(known) >= _FEWEST_POINTS:
             keys.append(where)
-            rows.append(_losses(axes, costs[known]))
+            rows.append(_effects(axes, costs[known]))
     if not rows:
         raise ValueError(
             f"importance needs an optimizer with {_FEWEST_POINTS} finished configurations or more."
@@ -69,18 +76,40 @@ def _searches(
             yield table.values_at(places[0], names), part, seed_mean(on_seeds(costs, seeds)), seeds
 
 
-def _losses(axes: dict[str, np.ndarray], costs: np.ndarray) -> dict[str, float]:
-    """How much less a surrogate explains without each axis. Those that do not help go first."""
+def _shares(table: ConfigTable) -> np.ndarray:
+    """How much of a full-length run each run has had."""
+    return table.join(lambda group_runs: group_runs.steps_taken() / group_runs.steps)
 
-    def explained(names: list[str]) -> float:
-        points = np.transpose([axes[name] for name in names])
-        return max(Surrogate.fit(points, costs).explained, 0) if names else 0
 
-    kept = list(axes)
-    while kept:
-        whole = explained(kept)
-        losses = {name: whole - explained([x for x in kept if x != name]) for name in kept}
-        if min(losses.values()) > 0:
-            return dict.fromkeys(axes, 0.0) | losses
-        kept.remove(min(kept, key=losses.__getitem__))
-    return dict.fromkeys(axes, 0.0)
+def _places(values: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Where some configurations lie on an axis, on the scale that suits its values."""
+    if values.dtype.kind not in "if" or not np.isfinite(values).all():
+        return codes[rows]
+    if is_logarithmic(values):
+        return np.log(values[codes[rows]]) if values[0] > 0 else codes[rows]
+    return values[codes[rows]]
+
+
+def _effects(axes: dict[str, np.ndarray], costs: np.ndarray) -> dict[str, float]:
+    """Sobol's total effects in a surrogate, with each axis spread evenly over its range.
+
+    A search crowds its points near the best, and that must not hide what made them the best. Each
+    axis is first stretched or shrunk, down to nothing, if that makes the costs likelier.
+    """
+    points, scales = np.transpose(list(axes.values())), np.ones(len(axes))
+    model = Surrogate.fit(points, costs)
+    for axis, factor in itertools.product(range(len(axes)), _STRETCHES):
+        tried = np.where(np.arange(len(axes)) == axis, factor, scales)
+        if (other := Surrogate.fit(points * tried, costs)).misfit < model.misfit:
+            model, scales = other, tried
+    rng = np.random.default_rng(0)
+    first, second = rng.random((2, _SAMPLES, len(axes)))
+    for axis, places in enumerate(axes.values()):
+        if len(levels := np.unique(places)) < _FEWEST_POINTS:
+            first[:, axis], second[:, axis] = rng.choice(levels, (2, _SAMPLES))
+    scores, effects = model.mean(first * scales), {}
+    for axis, name in enumerate(axes):
+        moved = model.mean(np.where(np.arange(len(axes)) == axis, second, first) * scales)
+        # If the model explains little, what little it does must not count for everything.
+        effects[name] = min(np.mean((moved - scores) ** 2) / (2 * max(scores.var(), _FAINT)), 1)
+    return effects

@@ -15,12 +15,14 @@ class Surrogate(NamedTuple):
 
     Attributes:
         inverse: That of the points' covariance.
+        misfit: The negative log-likelihood, up to a constant.
     """
 
     x: np.ndarray
     y: np.ndarray
     length: float
     inverse: np.ndarray
+    misfit: float
 
     @classmethod
     def fit(cls, x: np.ndarray, costs: np.ndarray) -> Self:
@@ -36,8 +38,8 @@ class Surrogate(NamedTuple):
                 factor = linalg.cho_factor(signal + noise * np.eye(len(x)), check_finite=False)
                 misfit = y @ linalg.cho_solve(factor, y) / 2 + np.log(factor[0].diagonal()).sum()
                 fits.append((misfit, length, factor))
-        _, length, factor = min(fits, key=lambda fit: fit[0])
-        return cls(x, y, length, linalg.cho_solve(factor, np.eye(len(x))))
+        misfit, length, factor = min(fits, key=lambda fit: fit[0])
+        return cls(x, y, length, linalg.cho_solve(factor, np.eye(len(x))), misfit)
 
     def mean(self, points: np.ndarray) -> np.ndarray:
         return _covariance(points, self.x, self.length) @ (self.inverse @ self.y)
@@ -59,12 +61,6 @@ class Surrogate(NamedTuple):
             shared = (shared - explained[:, k] @ explained) / np.sqrt(abs(variances[k]) + 1e-3)
             explained, variances = np.vstack([explained, shared]), variances - shared**2
         return chosen
-
-    @property
-    def explained(self) -> float:
-        """The share of the scores' variance that it predicts, each from the other points."""
-        errors = self.inverse @ self.y / self.inverse.diagonal()
-        return float(1 - np.mean(errors**2) / self.y.var()) if self.y.var() else 0.0
 
 
 def _covariance(a: np.ndarray, b: np.ndarray, length: float) -> np.ndarray:

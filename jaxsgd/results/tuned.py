@@ -29,6 +29,10 @@ class Tuned(Result):
             )
         return part.hyperparams(int(part.configs[0]))
 
+    @property
+    def _searched(self) -> Result:
+        return self.search
+
     def _headlines(self) -> list[str]:
         table, tried = self._table, show_count(len(self.search.configs), "configuration")
         lines = [f"Tuned over {tried}, and run on {show_count(len(self.seeds), 'new seed')}"]

@@ -22,7 +22,8 @@ _DECADES = 3  # Of a rate with no range, in one unit of its coordinate.
 _LADDER, _LIMITS, _RANGE_RUNGS = range(-9, 7), range(-25, 23), range(8)
 _BRACKETING, _EXPLORING = 0.6, 0.75  # Shares of the budget.
 _LEVELS, _COMBINATIONS = 5, 12  # Of one integer, and of all static values. Each is compiled.
-_CANDIDATES, _MODELLED, _DARING = 1024, 256, 1.0
+_CANDIDATES, _MODELLED, _DARING = 1024, 256, 2.0
+_FAR = 0.3  # The share of the candidates that may lie anywhere in the ranges.
 _FINALISTS, _APART = 4, 0.08
 _STOPPED = np.finfo(float).max  # Behind every run that finished, and ahead of those that diverged.
 
@@ -181,6 +182,8 @@ class Tuner:
         points = near + spreads * self._rng.normal(size=near.shape)
         bounded = points[:, int(self._is_free) :]
         bounded[...] = np.abs((bounded + 1) % 2 - 1).clip(max=1 - 1e-9)  # Reflected at the ends.
+        far = int(_FAR * _CANDIDATES)
+        bounded[:far] = self._rng.random(bounded[:far].shape)
         if self._is_free:
             points[:, 0] = near[:, 0] + (points[:, 0] - near[:, 0]) / 2
         distances = np.abs(points[:, None, self._static] - self._combinations).sum(axis=2)
@@ -205,7 +208,9 @@ class Tuner:
         ranked = [min(trials, key=self._costs.__getitem__), *ranked]
         field: list[int] = []
         for trial in (trial for trial in ranked if self._costs[trial] < _STOPPED):
-            if all(np.abs(self._points[trial] - self._points[x]).max() > _APART for x in field):
+            if all(
+                np.abs(self._points[trial] - self._points[x]).max(initial=0) > _APART for x in field
+            ):
                 field.append(trial)
         racing, waiting, seeds = field[:_FINALISTS], field[_FINALISTS:], 1
         while len(racing) > 1 or (racing and seeds == 1 and self._names):
