@@ -58,7 +58,7 @@ def importance(table: ConfigTable, criterion: Criterion) -> "pd.DataFrame":
         axes = {name: (x - x.min()) / np.ptp(x) for name, x in places.items() if len(set(x)) > 1}
         if axes and len(known) >= _FEWEST_POINTS:
             keys.append(where)
-            rows.append(_effects(axes, costs[known]))
+            rows.append(_effects(axes, costs[known], is_crowded=bool(part.groups[0].rounds)))
     if not rows:
         raise ValueError(
             f"importance needs an optimizer with {_FEWEST_POINTS} finished configurations or more."
@@ -90,13 +90,20 @@ def _places(values: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> np.ndarr
     return values[codes[rows]]
 
 
-def _effects(axes: dict[str, np.ndarray], costs: np.ndarray) -> dict[str, float]:
+def _effects(axes: dict[str, np.ndarray], costs: np.ndarray, is_crowded: bool) -> dict[str, float]:
     """Sobol's total effects in a surrogate, with each axis spread evenly over its range.
 
-    A search crowds its points near the best, and that must not hide what made them the best. Each
-    axis is first stretched or shrunk, down to nothing, if that makes the costs likelier.
+    A search crowds its points near the best, where their ranks would drown what made them the best.
+    So they are thinned out. Each axis is first stretched or shrunk, down to nothing, if that makes
+    the costs likelier.
     """
     points, scales = np.transpose(list(axes.values())), np.ones(len(axes))
+    if is_crowded:
+        kept = [int(costs.argmin())]
+        while len(kept) < min(len(costs), max(len(costs) // 3, 2 * _FEWEST_POINTS)):
+            distances = np.linalg.norm(points[:, None] - points[kept], axis=2).min(axis=1)
+            kept.append(int(distances.argmax()))
+        points, costs = points[kept], costs[kept]
     model = Surrogate.fit(points, costs)
     for axis, factor in itertools.product(range(len(axes)), _STRETCHES):
         tried = np.where(np.arange(len(axes)) == axis, factor, scales)
