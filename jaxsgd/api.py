@@ -27,6 +27,7 @@ from jaxsgd.runtime.planner import Plan, check_single, plan_run, plan_sweep, see
 from jaxsgd.runtime.pure import is_transformed, train_pure
 from jaxsgd.runtime.starts import Start
 from jaxsgd.runtime.strategies import AllAtOnce, ByRungs, Halving, Strategy
+from jaxsgd.runtime.tuner import GLIMPSE
 from jaxsgd.runtime.tuning import Tuning, UntilSeparated, as_searches, doubling
 from jaxsgd.spaces import Factory, Search, Space
 from jaxsgd.storage.files import SEARCH
@@ -274,17 +275,20 @@ def tune(
 
     inner = None if store is None else _folder(store) / SEARCH
     request = Request(None, options, engine, _stored(store), keep_params)
+    if options.get("stop") is None and at == "last":  # Those count records, so they keep theirs.
+        request = request._replace(fewest_records=round(1 / GLIMPSE))
     given = problem, as_searches(optimizers), conditions, judge, int(runs), int(as_seed(seed))
     tuning = Tuning(*given, request)
     _sweep(tuning.plan, tuning.run_table, tuning, inner, callback, progress, "tune")
-    for doubt in (doubts := tuning.doubts()):
-        warnings.warn(doubt, stacklevel=2)
 
     request = request._replace(grid=(counts[0], 1))
     the_plan = plan_sweep(tuning.study, tuning.chosen(), all_seeds, None, None, request)
     run_table = new_run_table(the_plan)
     comparing = UntilSeparated(run_table, counts, {"metric": metric, "mode": mode, "at": at})
     _sweep(the_plan, run_table, comparing, store, callback, progress, "compare")
+    doubts = tuning.doubts() + comparing.doubts()
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
     return Tuned(comparing.so_far(), Result(tuning.run_table), doubts)
 
 

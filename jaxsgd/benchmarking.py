@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -84,14 +85,26 @@ def benchmark(
         )
     tasks = dict(problems) if isinstance(problems, Mapping) else suite(problems)
     if len(tasks) < 2 or not all(isinstance(task, Task) for task in tasks.values()):
-        raise ValueError("a benchmark needs two or more problems.Task. For one problem, use tune.")
+        raise ValueError("problems must be two or more names or Tasks. For one problem, use tune.")
+    if {"steps", "epochs", "batch_size"} & {*options, *(n for x in own.values() for n in x.ranges)}:
+        raise TypeError("each problem has its own steps and batch size. Give Tasks with others.")
     each: dict[str, Any] = {
         field: {name: getattr(x, field) for name, x in tasks.items()} for field in Task._fields
     }
     each["record_every"] = {name: max(1, x.steps // _RECORDS) for name, x in tasks.items()}
     named, metrics = each.pop("problem"), each.pop("metric")
     searches = {name: scheduled(x) for name, x in (own | others).items()}
-    result = tune(named, searches, metrics, runs=runs, **each | options)
+    try:
+        with warnings.catch_warnings():  # The report has the doubts.
+            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)
+            result = tune(named, searches, metrics, runs=runs, **each | options)
+    except TypeError as error:
+        if warmup_cosine.__name__ in str(error):
+            error.add_note(
+                "benchmark gives each factory a schedule as its learning_rate. Apply it with "
+                "optax.scale_by_learning_rate, or declare a parameter total_steps to get a number."
+            )
+        raise
     judged = {name: options[name] for name in ("mode", "at") if name in options}
     compared = result.compare(metrics, baseline=next(iter(others)), **judged)
     return Benchmark(**vars(compared), result=result)
@@ -106,14 +119,7 @@ def scheduled(given: Search) -> Search:
 
     def make(learning_rate: Any, total_steps: int, **values: Any) -> optax.GradientTransformation:
         schedule = warmup_cosine(learning_rate, total_steps // _WARMUP, total_steps)
-        try:
-            return factory(learning_rate=schedule, **values)
-        except TypeError as error:
-            error.add_note(
-                f"benchmark gives {given.name} a schedule as its learning_rate. To get a number, "
-                "declare a parameter total_steps."
-            )
-            raise
+        return factory(learning_rate=schedule, **values)
 
     kind = inspect.Parameter.KEYWORD_ONLY
     names = dict.fromkeys(["learning_rate", "total_steps", *declared, *given.ranges, *given.fixed])

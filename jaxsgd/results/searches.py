@@ -49,8 +49,9 @@ def importance(table: ConfigTable, criterion: Criterion) -> "pd.DataFrame":
     keys, rows = [], []
     for where, part, costs, _ in _searches(table, criterion):
         # A trial that was stopped after a fair try was worse than those that went on.
-        was_stopped = part.join(lambda x: x.pruned) & (_shares(part).max(axis=1) > _FAIR_TRY)
-        costs = np.where(np.isnan(costs) & was_stopped, np.finfo(float).max, costs)
+        is_fair = _shares(part).max(axis=1) > _FAIR_TRY
+        was_stopped = np.isnan(costs) & part.join(lambda x: x.pruned)
+        costs = np.where(is_fair, np.where(was_stopped, np.finfo(float).max, costs), np.nan)
         known = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(costs)))[
             :_MOST_POINTS
         ]
@@ -70,7 +71,13 @@ def _searches(
     table: ConfigTable, criterion: Criterion
 ) -> Iterator[tuple[dict[str, Any], ConfigTable, np.ndarray, np.ndarray]]:
     """Each optimizer in each condition, with its mean costs and the seeds that they are of."""
-    for places in table.places_by(names := ["optimizer", *table.conditions]):
+    parts = table.places_by(names := ["optimizer", *table.conditions])
+    if max(map(len, parts)) == 1:
+        raise ValueError(
+            "each optimizer has one configuration here, so there is no search to describe. That of "
+            'a store of tune is in its folder "search".'
+        )
+    for places in parts:
         if criterion.metric in (part := table.part(places)).metrics:
             seeds = shared_seeds(costs := part.join(criterion.costs))
             yield table.values_at(places[0], names), part, seed_mean(on_seeds(costs, seeds)), seeds

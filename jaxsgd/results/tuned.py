@@ -12,7 +12,7 @@ class Tuned(Result):
 
     Attributes:
         search: A `Result` of everything that was tried. Runs that were not needed are `"pruned"`.
-        doubts: A sentence for each optimizer that did not train, or whose rate is not bracketed.
+        doubts: A sentence for each optimizer that did not train, or whose choice is doubtful.
     """
 
     def __init__(self, run_table: RunTable, search: Result, doubts: list[str]) -> None:
@@ -28,6 +28,11 @@ class Tuned(Result):
                 f"value for each of the conditions {list(self.conditions)}."
             )
         return part.hyperparams(int(part.configs[0]))
+
+    def sel(self, **coordinates: Any) -> "Tuned":
+        """As `Result.sel`, with the search of those optimizers and conditions."""
+        shared = {n: x for n, x in coordinates.items() if n in ("optimizer", *self.conditions)}
+        return Tuned(self._table.select(coordinates), self.search.sel(**shared), self.doubts)
 
     @property
     def _searched(self) -> Result:

@@ -153,7 +153,9 @@ def _check_names(
     if "batch_size" in space.axes and options.get("batch_size") is not None:
         raise ValueError(f"batch_size is both an option and an axis of {name!r}. Give it once.")
     if "batch_size" in space.axes and not space.axes["batch_size"].kinds.all():
-        raise ValueError(f"batch_size of {name!r} holds floats. Use whole numbers, such as 32.")
+        raise ValueError(
+            f"batch_size of {name!r} holds floats. Use whole numbers, or a range with integer=True."
+        )
 
 
 def _as_condition(name: str) -> str:

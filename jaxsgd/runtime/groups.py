@@ -43,6 +43,7 @@ class Request(NamedTuple):
         conditions: The names of a sweep's.
         where: The values of those that have decided the problem and the options.
         grid: The seeds and configurations to cut every tile for, whatever runs there are.
+        fewest_records: Unless the options say when to record, runs take at least so many records.
     """
 
     problem: Any
@@ -56,6 +57,7 @@ class Request(NamedTuple):
     conditions: tuple[str, ...] = ()
     where: dict[str, Any] = {}  # noqa: RUF012
     grid: tuple[int, int] | None = None
+    fewest_records: int = 1
 
     def settings(self, **own: Any) -> tuple[Settings, int]:
         """The settings of a group that has some options of its `own`, and its further steps."""
@@ -64,6 +66,10 @@ class Request(NamedTuple):
             options = self.start.options(problem, options)
             return resolve_like(self.start.runs[0].settings, problem, **options)
         settings, steps = resolve(problem, **options)
+        is_default = options.get("record_every") is None and settings.record_at is None
+        if is_default and steps < self.fewest_records * settings.record_every:
+            options["record_every"] = max(1, steps // self.fewest_records)
+            return resolve(problem, **options)
         for static, old in self.stored:  # The default interval depends on a length that may be new.
             is_here = all(static.get(name) == to_json(x) for name, x in self.where.items())
             is_alike = (old.batch_size, old.record_at) == (settings.batch_size, settings.record_at)

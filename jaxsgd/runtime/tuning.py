@@ -13,14 +13,14 @@ from jaxsgd.core.display import show_where
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.results.labels import ConfigTable
 from jaxsgd.results.result import Result
-from jaxsgd.results.scores import Criterion
+from jaxsgd.results.scores import DIVERGED, Criterion
 from jaxsgd.runtime.conditions import Study
 from jaxsgd.runtime.fingerprints import new_run_table
 from jaxsgd.runtime.groups import Group, Request, factory_parameters, make_groups
 from jaxsgd.runtime.memory import bytes_in_flight, kept_bytes, require_memory
 from jaxsgd.runtime.planner import Plan, check_records
 from jaxsgd.runtime.strategies import AllAtOnce, Goal
-from jaxsgd.runtime.tuner import MOST_SEEDS, RATE, Answer, Ask, Asking, Tuner, round_size
+from jaxsgd.runtime.tuner import GLIMPSE, MOST_SEEDS, RATE, Answer, Ask, Asking, Tuner, round_size
 from jaxsgd.spaces import Search, Space, points
 from jaxsgd.storage.table import GroupRuns, RunTable
 from jaxsgd.training.family import Problems
@@ -59,18 +59,19 @@ class Tuning:
         request: Request,
     ) -> None:
         self._searches = {name: _with_rate(x, conditions or {}) for name, x in optimizers.items()}
-        spaces = {name: _example(search) for name, search in self._searches.items()}
+        spaces = {name: _example(search, {}) for name, search in self._searches.items()}
         self.study = Study(problems, spaces, conditions, request.options)
         self._judge, self._runs, self._tracing = judge, runs, Tracing()
         # One shape of tile serves every round, so that only the first compiles.
         grid = 1, round_size(runs)
         self._request = request._replace(conditions=tuple(self.study.conditions), grid=grid)
-        self._cells = [
-            _Cell(name, dict(zip(self.study.conditions, values, strict=True)), tuner, [])
-            for name, search in self._searches.items()
-            for values in itertools.product(*self.study.conditions.values())
-            for tuner in [Tuner(search, runs, np.random.default_rng(seed))]
-        ]
+        self._cells = []
+        for name, search in self._searches.items():
+            for values in itertools.product(*self.study.conditions.values()):
+                where = dict(zip(self.study.conditions, values, strict=True))
+                glimpse = self._glimpse(_example(search, where))
+                tuner = Tuner(search, runs, glimpse, np.random.default_rng(seed))
+                self._cells.append(_Cell(name, where, tuner, []))
         for cell in self._cells:
             judge(cell.where)
         seeds = FIRST_SEED + (seed * MOST_SEEDS + np.arange(MOST_SEEDS)) % FIRST_SEED
@@ -90,7 +91,7 @@ class Tuning:
                     if ask.share == share:
                         wanted[self._places(number, ask), : ask.seeds] = True
                 pairs = zip(groups, table.split(wanted), strict=True)
-                yield [Goal(own, _step(group_runs, share)) for group_runs, own in pairs]
+                yield [Goal(own, _step(group_runs.records, share)) for group_runs, own in pairs]
             answers = {number: self._answer(table, number, x) for number, x in self._asks.items()}
             asks = {number: _send(self._asking[number], x) for number, x in answers.items()}
             self._asks = {number: ask for number, ask in asks.items() if ask}
@@ -109,11 +110,20 @@ class Tuning:
         }
 
     def doubts(self) -> list[str]:
+        """What is wrong with the choices, in sentences."""
         return [
             f"{cell.name}{show_where(cell.where)}: {doubt}."
             for cell in self._cells
             for doubt in cell.tuner.doubts()
         ]
+
+    def _glimpse(self, example: Space) -> float:
+        """The share of a run that a glimpse takes, which must end at a record."""
+        own, part = next(self.study.parts(self._request, example))
+        settings, steps = own.settings(
+            **{n: x for n, x in part.static.items() if n == "batch_size"}
+        )
+        return _step(settings.record_steps(0, steps), GLIMPSE) / steps
 
     def _places(self, number: int, ask: Ask) -> list[int]:
         return [self._cells[number].places[trial] for trial in ask.trials]
@@ -124,12 +134,14 @@ class Tuning:
         for place in self._places(number, ask):
             group_runs, row = table.find(table.configs[place])
             if group_runs not in found:
-                step = _step(group_runs, ask.share)
+                step = _step(group_runs.records, ask.share)
                 ats = judge.at if ask.share == 1 else step, 0
                 costs, initial = (judge._replace(at=at).costs(group_runs) for at in ats)
-                found[group_runs] = costs, initial, step / group_runs.steps
-            costs, initial, share = found[group_runs]
-            rows.append((costs[row, : ask.seeds], initial[row, : ask.seeds], share))
+                each = [Criterion("train_loss", 1, at).costs(group_runs) for at in (0, step)]
+                losses = np.stack(each, axis=1)[..., : ask.seeds]
+                found[group_runs] = costs, initial, step / group_runs.steps, losses
+            costs, initial, share, losses = found[group_runs]
+            rows.append((costs[row, : ask.seeds], initial[row, : ask.seeds], share, losses[row]))
         return Answer(*map(np.array, zip(*rows, strict=True)))
 
     def _space(self, name: str, trials: Sequence[tuple[_Cell, int]]) -> Space:
@@ -203,6 +215,18 @@ class UntilSeparated:
         """The table without the seeds that were not needed."""
         return ConfigTable(self._run_table).select({"seed": self._run_table.seeds[: self._count]})
 
+    def doubts(self) -> list[str]:
+        """A sentence for each choice that diverged on some of the new seeds, but not on all."""
+        table, found = ConfigTable(self.so_far()), []
+        counts = (table.join(GroupRuns.status_codes) == DIVERGED).sum(axis=1)
+        for place in np.flatnonzero((counts > 0) & (counts < self._count)):
+            where = table.values_at(int(place), ["optimizer", *table.conditions])
+            found.append(
+                f"{where.pop('optimizer')}{show_where(where)}: the choice diverged on "
+                f"{counts[place]} of {self._count} new seeds. Raise runs, or limit the rate."
+            )
+        return found
+
     def _is_decided(self) -> bool:
         result = Result(self.so_far())
         if len(result.optimizers) == 1 or (result.status == "diverged").any("seed").all():
@@ -244,20 +268,18 @@ def _with_rate(search: Search, conditions: Mapping[str, Any]) -> Search:
         return search
     if RATE in declared or takes_any:
         return dataclasses.replace(search, ranges={RATE: None} | search.ranges)
-    if declared and not search.ranges:
-        for name in ("lr", "rate", "eta", "step_size", "stepsize"):
-            if name in declared and name not in search.fixed:
-                raise TypeError(
-                    f"{search.name} has nothing to tune. Name its parameter {name!r} {RATE!r}, or "
-                    "give it a range with jaxsgd.search."
-                )
+    for name in {"lr", "step_size", "stepsize"} & {*declared} - {*search.ranges, *search.fixed}:
+        raise TypeError(
+            f"the rate of {search.name} would not be tuned. Name its parameter {name!r} {RATE!r}, "
+            "or give it a range or a value with jaxsgd.search."
+        )
     return search
 
 
-def _example(search: Search) -> Space:
+def _example(search: Search, where: dict[str, Any]) -> Space:
     """One point with the names of a search, by which to check them."""
     values = {n: x.quantile(np.array([0.5]))[0] if x else 1.0 for n, x in search.ranges.items()}
-    return points(search.factory, [search.fixed | values])
+    return points(search.factory, [where | search.fixed | values])
 
 
 def _send(asking: Asking, answer: Answer) -> Ask | None:
@@ -267,9 +289,9 @@ def _send(asking: Asking, answer: Answer) -> Ask | None:
         return None
 
 
-def _step(group_runs: GroupRuns, share: float) -> int:
-    """The first record at or after a share of the run."""
-    return int(group_runs.records[np.searchsorted(group_runs.records, share * group_runs.steps)])
+def _step(records: np.ndarray, share: float) -> int:
+    """The record after step 0 that is nearest to a share of the run."""
+    return int(records[1 + np.abs(records[1:] - share * records[-1]).argmin()])
 
 
 def _copy_runs(old: GroupRuns, new: GroupRuns) -> None:
