@@ -69,6 +69,7 @@ class Schedule(Parameterized):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("floor", "at most", "peak")
+        self._require("start", "at most", "peak")
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         dtype = jax.dtypes.canonicalize_dtype(float)
@@ -211,7 +212,6 @@ class warmup_cosine(Schedule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("warmup_steps", "below", "total_steps")
-        self._require("start", "at most", "peak")
 
     def _rate(self, t: jax.Array) -> jax.Array:
         length = self.total_steps - self.warmup_steps
@@ -240,7 +240,6 @@ class warmup_stable_decay(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("start", "at most", "peak")
         spare = self.total_steps - self.warmup_steps - self.decay_steps
         if not isinstance(spare, jax.core.Tracer) and np.min(spare) < 0:
             raise ValueError(

@@ -330,16 +330,22 @@ def _plain(value: Any) -> Any:
 
 def _split(columns: list[np.ndarray], size: int) -> list[np.ndarray]:
     """The rows that agree in every column, in order of first appearance."""
-    labels = np.zeros(size, int)
-    for column in columns:
-        values, codes = np.unique(column, return_inverse=True)
-        labels = np.unique(labels * len(values) + codes, return_inverse=True)[1]
+    labels = combined(columns, size)
     if labels.max() >= MAX_GROUPS:
         raise ValueError(
             f"the space needs {labels.max() + 1} compilations, one for each combination of static "
             f"values; the limit is {MAX_GROUPS}. Write numbers as floats so that they share one."
         )
     return rows_by_label(labels)
+
+
+def combined(columns: Iterable[np.ndarray], size: int) -> np.ndarray:
+    """Label each of `size` rows 0, 1, ... by its combination of values in the columns."""
+    labels = np.zeros(size, int)
+    for column in columns:
+        values, codes = np.unique(column, return_inverse=True)
+        labels = np.unique(labels * len(values) + codes, return_inverse=True)[1]
+    return labels
 
 
 def rows_by_label(labels: np.ndarray) -> list[np.ndarray]:

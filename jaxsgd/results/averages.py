@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxsgd.core.fingerprint import digest
 from jaxsgd.results.labels import ConfigTable
-from jaxsgd.results.matching import combined
-from jaxsgd.spaces import Points
+from jaxsgd.spaces import Points, combined
 from jaxsgd.storage.layout import Layout
 from jaxsgd.storage.skeletons import to_json
 from jaxsgd.storage.table import GroupRuns

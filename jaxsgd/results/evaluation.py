@@ -13,6 +13,7 @@ from jaxsgd.core.fingerprint import digest
 from jaxsgd.core.tracing import Tracing
 from jaxsgd.core.trees import PyTree
 from jaxsgd.results.runs import model_in_classes, problem_in, problem_of, to_jax
+from jaxsgd.spaces import combined
 from jaxsgd.storage.layout import Layout, to_plain
 from jaxsgd.storage.requests import as_digest
 from jaxsgd.storage.table import GroupRuns, history_dtype
@@ -43,9 +44,9 @@ class Evaluation:
         roles = ["evaluate" if problem.evaluate else "loss"]
         conditions = group_runs.conditions
         require_evaluation(problem, [x for x in group_runs.points.at(0) if x not in conditions])
-        floats = [x for x in group_runs.points.floats if x in declared(problem, roles[0])]
-        columns = np.array([group_runs.points.floats[x] for x in floats] + [group_runs.pruned * 0])
-        kinds = np.unique(columns, axis=1, return_inverse=True)[1].reshape(-1, 1)
+        taken = declared(problem, roles[0])
+        columns = [values for name, values in group_runs.points.floats.items() if name in taken]
+        kinds = combined(columns, len(group_runs.ids))[:, None]
 
         history, has_finished = dict(group_runs.metrics()), group_runs.reached == group_runs.steps
         known = set(history)
@@ -55,9 +56,9 @@ class Evaluation:
             for part in ("best", "final") if ends["best"] else ("final",):
                 steps = (ends["best"]["step"] if part == "best" else group_runs.steps_taken())[runs]
                 values = _measure(bound, group_runs, part, runs, steps, self._seeds)
-                if self._sets is not None and (taken := values.keys() & known):
+                if self._sets is not None and (clash := values.keys() & known):
                     raise ValueError(
-                        f"the result has {min(taken)} already. Name the set otherwise."
+                        f"the result has {min(clash)} already. Name the set otherwise."
                     )
                 for name in values.keys() - known:
                     shape, dtype = history["train_loss"].shape, history_dtype(values[name].dtype)

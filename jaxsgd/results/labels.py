@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsgd.core.display import show_hyperparams, show_value
-from jaxsgd.results.matching import combined, factorize, matching
-from jaxsgd.spaces import rows_by_label
+from jaxsgd.results.matching import factorize, matching
+from jaxsgd.spaces import combined, rows_by_label
 from jaxsgd.storage.table import STATUSES, GroupRuns, RunTable, compact
 
 if TYPE_CHECKING:

@@ -44,14 +44,6 @@ def factorize(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return column[firsts], codes
 
 
-def combined(codes: list[np.ndarray], size: int) -> np.ndarray:
-    """One code for each combination of some codes."""
-    labels = np.zeros(size, int)
-    for own in codes:
-        labels = np.unique(labels * (own.max() + 1) + own, return_inverse=True)[1]
-    return labels
-
-
 def best_of_each(codes: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """For each code in order, the place of its lowest cost."""
     order = np.lexsort((costs, codes))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from jaxsgd.training.optimizer import Optimizer, as_optimizer
 from jaxsgd.training.problem import (
     open_loader,
     parameters,
+    takes_any_keyword,
     with_batch_size,
     with_handles,
 )
@@ -226,11 +226,10 @@ def make_groups(
 
 def factory_parameters(factory: Callable[..., Any]) -> tuple[Collection[str], bool]:
     """The names that a factory declares, and whether it takes others too."""
-    kinds = {parameter.kind for parameter in inspect.signature(factory).parameters.values()}
     bound = factory.keywords if isinstance(factory, functools.partial) else {}
     offered = {"total_steps", "start_step", "batch_size", "key"}
     declared = parameters(factory).keys() - (bound.keys() & offered)
-    return declared, inspect.Parameter.VAR_KEYWORD in kinds
+    return declared, takes_any_keyword(factory)
 
 
 def _needs_jax(settings: Settings, arrays: list[Any]) -> str:

@@ -1,10 +1,9 @@
 """The problems of a study: one, several with names, or a function that makes them."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from jaxsgd.training.problem import Problem, parameters
+from jaxsgd.training.problem import Problem, parameters, takes_any_keyword
 
 Problems: TypeAlias = (
     Problem | Callable[..., Problem] | Mapping[str, Problem | Callable[..., Problem]]
@@ -71,8 +70,7 @@ def for_problem(value: Any, conditions: Mapping[str, Any], name: str) -> Any:
 
 
 def _taken(make: Callable[..., Any], conditions: Collection[str]) -> list[str]:
-    kinds = {parameter.kind for parameter in inspect.signature(make).parameters.values()}
-    if inspect.Parameter.VAR_KEYWORD in kinds:
+    if takes_any_keyword(make):
         return [name for name in conditions if name != "problem"]
     return [name for name in parameters(make) if name in conditions]
 

@@ -317,6 +317,11 @@ def parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
     }
 
 
+def takes_any_keyword(function: Callable[..., object]) -> bool:
+    """Whether `function` has `**kwargs`."""
+    return any(x.kind == x.VAR_KEYWORD for x in inspect.signature(function).parameters.values())
+
+
 def is_traced(value: Any) -> bool:
     """Whether a hyperparameter is an input of the compiled program instead of a part of it."""
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
